@@ -68,7 +68,8 @@ endfunction()
 
 nonlin_add_isa(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  nonlin_add_isa(avx2 -mavx2 -mfma -mf16c)
+  # GCC's scheduler would shuffle the halves of cache lines, and Intel's cores store those slowly.
+  nonlin_add_isa(avx2 -mavx2 -mfma -mf16c $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns2>)
   nonlin_add_isa(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   nonlin_add_isa(neon)

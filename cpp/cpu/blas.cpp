@@ -6,8 +6,10 @@
 
 #include <algorithm>
 #include <atomic>
-#include <new>
 #include <stdexcept>
+#include <string>
+
+#include "core/out_of_memory.h"
 
 namespace nonlin::cpu {
 namespace {
@@ -49,7 +51,9 @@ void check_room_for_blas(int callers) {
   if (address_space.rlim_cur == RLIM_INFINITY && data.rlim_cur == RLIM_INFINITY) return;
   const size_t bytes = callers * kBufferBytes;
   void* room = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (room == MAP_FAILED) throw std::bad_alloc();
+  if (room == MAP_FAILED)
+    throw OutOfMemory("no room for " + std::to_string(bytes) +
+                      " bytes of OpenBLAS's working memory");
   munmap(room, bytes);
 }
 

@@ -19,7 +19,7 @@ void use_blas(Gemm<float> single, Gemm<double> twice);
 bool has_blas();
 
 /// OpenBLAS ends the process if it cannot map a buffer. Under a limit on memory, this throws
-/// std::bad_alloc instead, unless there is room for the buffers of so many callers at once.
+/// OutOfMemory instead, unless there is room for the buffers of so many callers at once.
 void check_room_for_blas(int callers);
 
 /// OpenBLAS has buffers for only so many callers at once.

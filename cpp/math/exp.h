@@ -21,6 +21,15 @@ inline constexpr double kScaledExpLimit = V::is_single ? 400 : 3000;
 template <class V>
 inline constexpr double kNegligibleExp = V::is_single ? 20 : 40;
 
+/// Up to this |t|, e^t is normal even times 2^±30, and so suits a Moderate vector.
+inline constexpr double kModerateExp = 64;
+
+/// `reach` if the factor is within those powers of two, and otherwise less than any |x|.
+template <class V>
+NL_INLINE V moderate_reach(Scaled<V> factor, std::type_identity_t<V> reach) {
+  return select(abs(factor.exponent) <= 30, reach, -1);
+}
+
 /// A reduced exponential. Its members give the forms that keep their digits.
 template <class V>
 struct Exponential {
@@ -70,11 +79,10 @@ template <class V>
 NL_INLINE V exp(V t, double high = kExpLimit<V>) {
   if constexpr (V::has_exponent_instructions) {
     // One comparison stands for the lower cut, and for the one in Scaled::value().
-    Scaled<V> parts = exponential(min(t, high)).scaled();
-    return parts.mantissa.native_ldexp_unless_below(
-        parts.exponent, t, -(V::max_exponent + V::fraction_bits) * std::numbers::ln2);
+    constexpr double kLowest = -(V::max_exponent + V::fraction_bits) * std::numbers::ln2;
+    return exponential(min(t, high)).scaled().value_unless_below(t, kLowest);
   } else {
-    return exponential(clamp(t, -kExpLimit<V>, high)).scaled().value();
+    return exponential(cut(t, -kExpLimit<V>, high)).scaled().value();
   }
 }
 
@@ -83,10 +91,9 @@ template <class V>
 NL_INLINE V times_decay(Scaled<V> factor, V t) {
   V lowest = (kVanishingExponent<V> - factor.exponent) * std::numbers::ln2;
   if constexpr (V::has_exponent_instructions) {
-    Scaled<V> parts = exponential(t).scaled() * factor;
-    return parts.mantissa.native_ldexp_unless_below(parts.exponent, t, lowest);
+    return (exponential(t).scaled() * factor).value_unless_below(t, lowest);
   } else {
-    return (exponential(clamp(t, lowest, 0)).scaled() * factor).value();
+    return (exponential(cut(t, lowest, 0)).scaled() * factor).value();
   }
 }
 

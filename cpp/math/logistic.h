@@ -22,7 +22,12 @@ struct Gain {
 
   /// What to multiply by |mantissa| to get |gain x|, cut off where that is past `limit`.
   NL_INLINE V cofactor(V x, double limit) const {
-    return min(ldexp(abs(x), max(parts.exponent, -kLdexpReach<V>)), limit / 0.75);
+    return cut_above(ldexp(abs(x), max(parts.exponent, -kLdexpReach<V>)), limit / 0.75);
+  }
+  /// Where e^|gain x|, the gain and x are all moderate.
+  NL_INLINE MaskOf<V> moderate(V x) const {
+    V reach = moderate_reach(parts, ldexp(V(kModerateExp / 1.5), -parts.exponent));
+    return (abs(x) <= reach) & (abs(x) >= 0x1p-60);
   }
   /// A number with the sign of gain x.
   NL_INLINE V side(V x) const { return flip_sign(x, parts.mantissa); }
@@ -37,7 +42,7 @@ struct Logistic {
 
   /// At |t| = distance. The results' exponents suit Scaled::value().
   static NL_INLINE Logistic at(V distance) {
-    V t = max(-distance, -kExpLimit<V>);
+    V t = cut_below(-distance, -kExpLimit<V>);
     Exponential<V> tail = exponential(t);
     return {-t, tail, tail.scaled().value()};
   }
@@ -85,7 +90,7 @@ NL_INLINE Scaled<V> logistic_of(const Exponential<V>& u) {
 
 template <class V>
 NL_INLINE Exponential<V> capped_exponential(V t) {
-  return exponential(clamp(t, -kExpLimit<V>, kNegligibleExp<V>));
+  return exponential(cut(t, -kExpLimit<V>, kNegligibleExp<V>));
 }
 
 template <class V>
@@ -101,7 +106,7 @@ NL_INLINE V tanh_of_magnitude(V x) {
     return fitted<kTanh>(max(minus_abs(x), kTanh.low));
   } else {
     V a = abs(x);
-    V grown = expm1(min(a + a, kNegligibleExp<V>));
+    V grown = expm1(cut_above(a + a, kNegligibleExp<V>));
     return grown / (grown + 2);
   }
 }

@@ -10,16 +10,19 @@ struct NormalTail {
   /// |x|, cut off where everything here is zero.
   V a;
   V minus_half_a;
+  /// 1 / erfcx(a / sqrt(2)). It comes first, so that the bell is worked out during its latency.
+  V divisor;
   /// exp(-a^2 / 2).
   Exponential<V> bell;
 
   NL_INLINE explicit NormalTail(V x)
-      : a(min(abs(x), kNormalLimit<V>)),
+      : a(cut_above(abs(x), kNormalLimit<V>)),
         minus_half_a(-0.5 * a),
+        divisor(inverse_mills(a)),
         bell(exponential_of_product(a, minus_half_a)) {}
 
-  /// 1 / erfcx(a / sqrt(2)). Its asymptote is exact, so the polynomial's rounding errors fade.
-  NL_INLINE V divisor() const {
+  /// The asymptote is exact, so the polynomial's rounding errors fade.
+  static NL_INLINE V inverse_mills(V a) {
     V s = a / (a + kMillsPivot<V>);
     return fma(a, kMillsSlope<V>, fma(s, mills_remainder(s - kMillsCentre<V>), 1));
   }

@@ -47,9 +47,9 @@ NL_INLINE V fitted_or(V x, V argument, Finish finish, General general) {
     V result = finish(t, fitted<kFit>(t));
     auto in_range = x >= kFit.low;
     if (__builtin_expect(all(in_range), true)) return result;
-    return select(in_range, result, select(is_nan(x), x, general()));
+    return select(in_range, result, pass_nan(x, general()));
   } else {
-    return select(is_nan(x), x, general());
+    return pass_nan(x, general());
   }
 }
 

@@ -29,6 +29,8 @@ template <class V>
 NL_INLINE V ldexp(V x, V n) {
   if constexpr (V::has_exponent_instructions) {
     return x.native_ldexp(n);
+  } else if constexpr (V::is_moderate) {
+    return x * pow2(n);
   } else {
     V both = n + (kRoundingShift<V> + 2 * V::max_exponent);
     V half = bits_right(both, 1);
@@ -62,8 +64,13 @@ struct Scaled {
       return value();
     } else {
       // Any lower, and the product on the way would be subnormal, which is slow.
-      return ldexp(mantissa, clamp(exponent, kVanishingExponent<V> - 30, kLdexpReach<V>));
+      return ldexp(mantissa, cut(exponent, kVanishingExponent<V> - 30, kLdexpReach<V>));
     }
+  }
+
+  /// Only where has_exponent_instructions: 0 where t < low, and there nothing can underflow.
+  NL_INLINE V value_unless_below(V t, V low) const {
+    return mantissa.native_ldexp_unless_below(exponent, t, low);
   }
 
   friend NL_INLINE Scaled operator*(Scaled a, V b) { return {a.mantissa * b, a.exponent}; }
@@ -88,6 +95,8 @@ NL_INLINE Scaled<V> split(V x) {
   if constexpr (V::has_exponent_instructions) {
     V mantissa = x.native_mantissa();
     return {mantissa, x.native_exponent() - mantissa.native_exponent()};
+  } else if constexpr (V::is_moderate) {
+    return split_normal(x);
   } else {
     if (__builtin_expect(all((abs(x) >= V::smallest_normal) & (abs(x) < V::infinity)), true)) {
       return split_normal(x);

@@ -13,6 +13,7 @@ struct Exp {
   NL_INLINE V value(V x) const { return exp(x); }
   NL_INLINE V first(V x) const { return exp(x); }
   NL_INLINE V second(V x) const { return exp(x); }
+  NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= kModerateExp; }
   NL_INLINE V first_from_y(V y) const { return y; }
   NL_INLINE V second_from_y(V) const { return 1; }
 };
@@ -20,12 +21,15 @@ struct Exp {
 template <class V>
 struct Log {
   static constexpr bool handles_nan = true;
-  NL_INLINE V value(V x) const { return select(x < 0, V::nan, log_abs(x)); }
+  NL_INLINE V value(V x) const {
+    return V::is_moderate ? log_abs(x) : select(x < 0, V::nan, log_abs(x));
+  }
   NL_INLINE V first(V x) const { return select(x < 0, V::nan, 1 / abs(x)); }
   NL_INLINE V second(V x) const {
     V inverse = 1 / x;
     return select(x < 0, V::nan, -inverse * inverse);
   }
+  NL_INLINE MaskOf<V> moderate(V x) const { return (x >= V::smallest_normal) & (x <= V::largest); }
 };
 
 /// For an alpha other than 0, which would make a flat part.
@@ -40,11 +44,14 @@ struct Elu {
   NL_INLINE explicit Elu(const Params& p) : Elu(p[0], 1) {}
 
   NL_INLINE V value(V x) const {
-    return select(x > 0, slope * x, alpha * expm1(clamp(x, -kNegligibleExp<V>, 0)));
+    return select(x > 0, slope * x, alpha * expm1(cut(x, -kNegligibleExp<V>, 0)));
   }
   NL_INLINE V first(V x) const { return select(x > 0, slope, second(x)); }
   NL_INLINE V second(V x) const { return times_decay(scaled_alpha, x); }
   NL_INLINE MaskOf<V> straight(V x) const { return x > 0; }
+  NL_INLINE MaskOf<V> moderate(V x) const {
+    return abs(x) <= moderate_reach(scaled_alpha, kModerateExp);
+  }
 };
 
 template <class V>
@@ -65,6 +72,7 @@ struct UnitSoftplus {
   }
   NL_INLINE V first(V x) const { return logistic(x); }
   NL_INLINE V second(V x) const { return Logistic<V>::at(abs(x)).slope().value(); }
+  NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= kModerateExp; }
 };
 
 template <class V>
@@ -79,6 +87,7 @@ struct Softplus {
   NL_INLINE V second(V x) const {
     return (Logistic<V>::at(beta, x).slope() * beta.parts).saturated();
   }
+  NL_INLINE MaskOf<V> moderate(V x) const { return beta.moderate(x); }
 };
 
 template <class V>
@@ -87,6 +96,7 @@ struct LogSigmoid {
   NL_INLINE V value(V x) const { return -UnitSoftplus<V>().value(-x); }
   NL_INLINE V first(V x) const { return UnitSoftplus<V>().first(-x); }
   NL_INLINE V second(V x) const { return -UnitSoftplus<V>().second(x); }
+  NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= kModerateExp; }
 };
 
 template <class V>

@@ -49,19 +49,20 @@ struct Gelu {
   NL_INLINE V value(V x) const {
     return gated_value<kGeluGate>(x, [&] NL_LAMBDA {
       NormalTail<V> tail(x);
-      return max(x, -0.0) + tail.bell.times(tail.minus_half_a / tail.divisor()).value();
+      return max(x, -0.0) + tail.bell.times(tail.minus_half_a / tail.divisor).value();
     });
   }
   NL_INLINE V first(V x) const {
     return gated_slope<kGeluSlope>(x, [&] NL_LAMBDA {
       NormalTail<V> tail(x);
-      return tail.bell.times(fma(tail.a, -kNormalPeak<V>, 0.5 / tail.divisor())).value();
+      return tail.bell.times(fma(tail.a, -kNormalPeak<V>, 0.5 / tail.divisor)).value();
     });
   }
   NL_INLINE V second(V x) const {
     NormalTail<V> tail(x);
     return tail.bell.times(fma(-tail.a, tail.a, 2) * kNormalPeak<V>).value();
   }
+  NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= 12; }
 };
 
 /// x s(t), with t = x (kLinear + kCubic x^2).
@@ -75,13 +76,13 @@ struct GeluTanh {
 
   NL_INLINE V value(V x) const {
     return gated_value<kGeluTanhGate>(x, [&] NL_LAMBDA {
-      V above = max(x, kShut);
+      V above = cut_below(x, kShut);
       return (logistic_of(exp_of_t(min(above, kOpen))) * above).value();
     });
   }
   NL_INLINE V first(V x) const {
     return gated_slope<kGeluTanhSlope>(x, [&] NL_LAMBDA {
-      V a = min(abs(x), -kShut);
+      V a = cut_above(abs(x), -kShut);
       return logistic_gate_slope(a * rate(a), Logistic<V>::of(exp_of_t(-a))).value();
     });
   }
@@ -91,6 +92,7 @@ struct GeluTanh {
     V rising = fma(a * a, 12 * kCubic, 2 * kLinear);
     return (gate.slope() * fma(-(a * rate(a)), rate(a) * gate.half_tanh(), rising)).value();
   }
+  NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= 9; }
 
   /// t is never rounded, since its error would grow |t| times in the tail.
   static NL_INLINE Exponential<V> exp_of_t(V x) {
@@ -110,7 +112,7 @@ template <class V>
 struct Silu {
   static constexpr bool handles_nan = true;
   NL_INLINE V value(V x) const {
-    return (logistic_of(capped_exponential(x)) * max(x, -kExpLimit<V>)).value();
+    return (logistic_of(capped_exponential(x)) * cut_below(x, -kExpLimit<V>)).value();
   }
   NL_INLINE V first(V x) const {
     return gated_slope<kSiluSlope>(x, [&] NL_LAMBDA {
@@ -119,6 +121,7 @@ struct Silu {
     });
   }
   NL_INLINE V second(V x) const { return logistic_gate_curvature(Logistic<V>::at(abs(x))).value(); }
+  NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= kModerateExp; }
 };
 
 template <class V>
@@ -142,6 +145,7 @@ struct Swish {
     return (logistic_gate_curvature(Logistic<V>::at(beta, x)) * beta.parts).saturated();
   }
   NL_INLINE MaskOf<V> straight(V) const { return beta.parts.mantissa == 0; }
+  NL_INLINE MaskOf<V> moderate(V x) const { return beta.moderate(x); }
 
   NL_INLINE MaskOf<V> negative(V x) const { return beta.parts.mantissa * x < 0; }
 };
@@ -171,6 +175,7 @@ struct Mish {
     V n = logistic.tail.n;
     return Scaled<V>{ratio, select(negative, n, n + n)}.saturated();
   }
+  NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= kModerateExp; }
 
   static NL_INLINE V general_value(V x) {
     auto logistic = Logistic<V>::at(abs(x));
@@ -180,10 +185,10 @@ struct Mish {
     V part = fma(e, e, select(negative, e, 0));
     V share = part / (part + (e + select(negative, V(2), 0.5)));
     V lead = select(negative, logistic.tail.times(-logistic.distance).value(), x);
-    return fma(-min(lead, V::largest), share, lead);
+    return fma(-cut_above(lead, V::largest), share, lead);
   }
   static NL_INLINE V general_first(V x) {
-    V t = clamp(x, -kExpLimit<V>, kNegligibleExp<V> + 2);
+    V t = min(cut_below(x, -kExpLimit<V>), kNegligibleExp<V> + 2);
     Exponential<V> growth = exponential(t);
     V u = growth.scaled().value();
     V divisor = fma(u, u + 2, 2);

@@ -14,6 +14,9 @@
 // that step by declaring `handles_nan`, and likewise `first_handles_nan`. One that has a second()
 // but takes only an instruction or two can declare `is_cheap`.
 //
+// A CPU without exponent instructions spends a quarter of its time guarding the tails. So a struct
+// may have `MaskOf<V> moderate(V x)`, for where value() and first() keep the promise of Moderate.
+//
 // The structs of arithmetic.h have only the binary pass, `V combine(V a, V b)`.
 #pragma once
 
@@ -66,7 +69,7 @@ NL_INLINE V forward_pass(const Op& op, V x) {
   if constexpr (requires { Op::handles_nan; }) {
     return op.value(x);
   } else {
-    return select(is_nan(x), x, op.value(x));
+    return pass_nan(x, op.value(x));
   }
 }
 
@@ -75,7 +78,7 @@ NL_INLINE V first_pass(const Op& op, V x, V dy) {
   V dx = dy * op.first(x);
   if constexpr (requires { op.flat(x); }) dx = select(op.flat(x), 0, dx);
   if constexpr (requires { Op::first_handles_nan; }) return dx;
-  return select(is_nan(x), x, dx);
+  return pass_nan(x, dx);
 }
 
 template <class Op, class V>
@@ -83,7 +86,7 @@ NL_INLINE V second_pass(const Op& op, V x, V dy, V ddx) {
   V d2 = 0;
   if constexpr (requires { op.second(x); }) d2 = ddx * dy * op.second(x);
   if constexpr (requires { op.straight(x); }) d2 = select(op.straight(x), 0, d2);
-  return select(is_nan(x), x, d2);
+  return pass_nan(x, d2);
 }
 
 /// `operand(i)` loads operand i of the pass.

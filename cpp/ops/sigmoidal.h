@@ -15,6 +15,7 @@ struct Sigmoid {
     auto logistic = Logistic<V>::at(abs(x));
     return flip_sign((logistic.slope() * -logistic.half_tanh()).value(), x);
   }
+  NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= kModerateExp; }
   NL_INLINE V first_from_y(V y) const { return fma(-y, y, y); }
   NL_INLINE V second_from_y(V y) const { return fma(y, -2, 1); }
 };
@@ -58,12 +59,15 @@ struct ScaledTanh {
                   flip_sign(curved, a.side(x)));
   }
   NL_INLINE MaskOf<V> straight(V x) const { return flat(x); }
+  NL_INLINE MaskOf<V> moderate(V x) const {
+    return a.doubled().moderate(x) & (moderate_reach(ab, 1) > 0);
+  }
 
   NL_INLINE V b_tanh_of_magnitude(V t) const {
     if constexpr (V::has_lookup) {
       return b * tanh_of_magnitude(t);
     } else {
-      V decayed = expm1(max(2 * minus_abs(t), -kNegligibleExp<V>));
+      V decayed = expm1(cut_below(2 * minus_abs(t), -kNegligibleExp<V>));
       V tanh = decayed / (-2 - decayed);
       // Both a and b add a rounding to those of tanh, so the quotient's two are taken back.
       V excess = fma(tanh, decayed, fma(tanh, 2, decayed));
@@ -101,6 +105,7 @@ struct TanhShrink {
     return tanh * tanh;
   }
   NL_INLINE V second(V x) const { return -TanhDerivatives<V>(x).second(); }
+  NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= kModerateExp / 2; }
 
   static NL_INLINE V of_magnitude(V x) {
     if constexpr (V::has_lookup) {
@@ -112,8 +117,7 @@ struct TanhShrink {
       Wide<V> square = exact_product(a, a);
       Wide<V> cube = square * a;
       V near = fma(cube.high, tanh_remainder(square.high), cube.low * 0.3);
-      V e = Logistic<V>::at(a + a).e;
-      return select(a < 1, near, fma(e / (1 + e), 2, a - 1));
+      return select(a < 1, near, (a - 1) + 2 / (2 + expm1(min(a + a, kNegligibleExp<V>))));
     }
   }
 };

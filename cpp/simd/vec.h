@@ -34,8 +34,19 @@ struct Masks {
   }
 };
 
-template <class T, int... I>
+/// An element type that promises no NaN, and no power of two outside the normal range, in all that
+/// is computed from it. The maths then leaves out its guards, and gives the same bits.
+template <class T>
+struct Moderate;
+
+template <class T>
+T scalar_of(T*);
+template <class T>
+T scalar_of(Moderate<T>*);
+
+template <class Element, int... I>
 struct Lanes {
+  using T = decltype(scalar_of(static_cast<Element*>(nullptr)));
   using Scalar = T;
   using Isa = Native<T>;
   using Reg = typename Isa::Reg;
@@ -43,6 +54,7 @@ struct Lanes {
   using Mask = Masks<T, I...>;
 
   static constexpr bool is_single = sizeof(T) == 4;
+  static constexpr bool is_moderate = !std::is_same_v<Element, T>;
   static constexpr int registers = sizeof...(I);
   static constexpr int width = sizeof(Reg) / sizeof(T);
   static constexpr int size = registers * width;
@@ -66,6 +78,12 @@ struct Lanes {
     Lanes result;
     ((result.r[I] = regs), ...);
     return result;
+  }
+
+  /// The same registers, with or without the promise of Moderate.
+  template <class Other>
+  NL_INLINE Other as() const {
+    return Other::of(r[I]...);
   }
 
   /// From make(0), make(1) and so on, each one register.
@@ -114,7 +132,13 @@ struct Lanes {
   friend NL_INLINE Lanes min(Lanes x, Lanes bound) { return of(Isa::min(x.r[I], bound.r[I])...); }
   friend NL_INLINE Lanes max(Lanes x, Lanes bound) { return of(Isa::max(x.r[I], bound.r[I])...); }
   friend NL_INLINE Lanes clamp(Lanes x, Lanes low, Lanes high) { return min(max(x, low), high); }
-  friend NL_INLINE Lanes clamp_to_finite(Lanes x) { return clamp(x, -largest, largest); }
+  /// As max, min and clamp, for bounds that change no result and only keep the extremes away.
+  friend NL_INLINE Lanes cut_below(Lanes x, Lanes low) { return is_moderate ? x : max(x, low); }
+  friend NL_INLINE Lanes cut_above(Lanes x, Lanes high) { return is_moderate ? x : min(x, high); }
+  friend NL_INLINE Lanes cut(Lanes x, Lanes low, Lanes high) {
+    return cut_above(cut_below(x, low), high);
+  }
+  friend NL_INLINE Lanes clamp_to_finite(Lanes x) { return cut(x, -largest, largest); }
 
   friend NL_INLINE Mask operator<(Lanes a, Lanes b) { return {{Isa::less(a.r[I], b.r[I])...}}; }
   friend NL_INLINE Mask operator<=(Lanes a, Lanes b) {
@@ -126,6 +150,10 @@ struct Lanes {
   friend NL_INLINE Mask is_nan(Lanes x) { return {{Isa::is_nan(x.r[I])...}}; }
   friend NL_INLINE Lanes select(Mask m, Lanes yes, Lanes no) {
     return of(Isa::select(m.m[I], yes.r[I], no.r[I])...);
+  }
+  /// x where that is NaN, and otherwise `result`.
+  friend NL_INLINE Lanes pass_nan(Lanes x, Lanes result) {
+    return is_moderate ? result : select(is_nan(x), x, result);
   }
 
   // These treat each lane's bits as an unsigned integer.

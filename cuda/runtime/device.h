@@ -3,23 +3,13 @@
 
 #include <cuda_runtime.h>
 
-#include <new>
 #include <stdexcept>
 #include <string>
 
 #include "core/backend.h"
+#include "core/out_of_memory.h"
 
 namespace nonlin::cuda {
-
-/// A std::bad_alloc with a message.
-class OutOfMemory : public std::bad_alloc {
- public:
-  explicit OutOfMemory(const std::string& message) : message_(message) {}
-  const char* what() const noexcept override { return message_.what(); }
-
- private:
-  std::runtime_error message_;
-};
 
 /// Throws OutOfMemory or BackendError. `doing` follows "CUDA failed to".
 void check(cudaError_t status, const char* doing);

@@ -224,8 +224,8 @@ for room in (16 << 20, 200 << 20):
     resource.setrlimit(resource.RLIMIT_AS, (used + room, resource.RLIM_INFINITY))
     try:
         print(nl.bilinear(x, x, weight)[0, 0])
-    except MemoryError:
-        print("MemoryError")
+    except MemoryError as error:
+        print("OpenBLAS's working memory" in str(error))
 """
     printed = python(code, NONLIN_NUM_THREADS="1", OPENBLAS_NUM_THREADS="2")
-    assert printed.split() == ["0", "[2]", "MemoryError", "90000.0"]
+    assert printed.split() == ["0", "[2]", "True", "90000.0"]

@@ -187,7 +187,8 @@ for call in (
 ):
     try:
         call(huge)
-    except MemoryError:
+    except MemoryError as error:
+        assert "Unable to allocate" in str(error) or "bytes" in str(error), error
         print(work())
 """
     assert python(code, NONLIN_NUM_THREADS="2").split() == [TOTAL] * 8

@@ -34,6 +34,39 @@ def test_position_and_neighbours_do_not_matter(case, dtype):
         assert_same_bits(mixed, np.tile(expected, 65))
 
 
+def assert_the_guards_change_no_bit(activation, params, dtype):
+    """Sorted inputs may go without the tails' guards. Beside a NaN none does."""
+    limits = np.finfo(dtype)
+    every_scale = np.geomspace(float(limits.smallest_subnormal), float(limits.max) / 2, 2048)
+    magnitudes = np.sort(np.concatenate([every_scale, np.linspace(0, 128, 2048)])).astype(dtype)
+    x = np.concatenate([-magnitudes, magnitudes]).repeat(8)
+    beside_nan = x.copy()
+    beside_nan[1::2] = np.nan
+    for order in range(2):
+        guarded = derivative(activation, order, params, x=beside_nan)[::2]
+        assert_same_bits(derivative(activation, order, params, x=x)[::2], guarded)
+
+
+@every_case
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.usefixtures("kernels")
+def test_moderate_inputs_get_the_same_bits_as_any(case, dtype):
+    assert_the_guards_change_no_bit(activation_of(case), case.params, dtype)
+
+
+@pytest.mark.parametrize(
+    ("name", "parameter"),
+    [("elu", "alpha"), ("swish", "beta"), ("softplus", "beta"), ("stanh", "scale_a"),
+     ("stanh", "scale_b"), ("soft_relu", "threshold")],
+)  # fmt: skip
+@pytest.mark.usefixtures("kernels")
+def test_moderate_parameters_get_the_same_bits_as_any(name, parameter):
+    for exponent in (-60, -40, -31, -30, 30, 31, 40, 60):
+        for mantissa in (0.75, 1.49):
+            params = {parameter: mantissa * 2.0**exponent}
+            assert_the_guards_change_no_bit(nl.ACTIVATIONS[name], params, np.float32)
+
+
 @every_activation
 @every_type
 def test_every_layout_in_and_out_and_in_place(case, dtype):

@@ -23,6 +23,15 @@ NL_INLINE void prefetch(const void* array, int64_t offset) {
 template <class Op, class V>
 constexpr bool kIsCheap = !requires(Op op, V x) { op.second(x); } || requires { Op::is_cheap; };
 
+/// To keep the build short, the rarer passes and the portable path have only their general kernel.
+template <Pass kPass>
+constexpr bool kIsTuned = kInterleave > 1 && !is_second(kPass);
+
+template <class Op, class V, Pass kPass>
+constexpr bool kHasModerateWay =
+    kIsTuned<kPass> && !is_from_y(kPass) && !V::has_exponent_instructions &&
+    requires(Op op, V x) { op.moderate(x); };
+
 /// How a kernel's vectors lie in memory: as they are, or in a 16-bit type.
 template <class V>
 struct Plain {
@@ -40,11 +49,14 @@ struct Float16s {
     return V::generate([&](int i) NL_LAMBDA { return Float16::load(from + i * 2 * V::width); });
   }
   static NL_INLINE void store(char* to, V values, bool streams) {
-    const auto each = [&](auto write) NL_LAMBDA {
-      values.for_each_register([&](int i, Floats x) NL_LAMBDA { write(to + i * 2 * V::width, x); });
-    };
-    streams ? each([](char* at, Floats x) NL_LAMBDA { Float16::stream(at, x); })
-            : each([](char* at, Floats x) NL_LAMBDA { Float16::store(at, x); });
+    constexpr int kBytes = 2 * V::width;
+    if (streams) {
+      values.for_each_register([&](int i, Floats x)
+                                   NL_LAMBDA { Float16::stream(to + i * kBytes, x); });
+    } else {
+      values.for_each_register([&](int i, Floats x)
+                                   NL_LAMBDA { Float16::store(to + i * kBytes, x); });
+    }
   }
 };
 
@@ -66,8 +78,9 @@ struct BFloat16s {
   }
 };
 
-template <class Op, class V, Pass kPass, class Storage>
+template <template <class> class Function, class V, Pass kPass, class Storage>
 void run_pass(const Params& params, const ElementwiseRun& given) {
+  using Op = Function<V>;
   constexpr bool kIsPlain = std::is_same_v<Storage, Plain<V>>;
   constexpr int kOperands = requires { Op::reads_nothing; } ? 0 : operand_count(kPass);
   constexpr int kGroup = !kIsCheap<Op, V> || !kIsPlain ? 1 : sizeof(V) <= 64 ? 4 : 256 / sizeof(V);
@@ -82,10 +95,21 @@ void run_pass(const Params& params, const ElementwiseRun& given) {
   Op op = make_op<Op>(params);
   const ElementwiseRun run = given;  // A copy, which the stores cannot alias.
   const auto compute = [&](int64_t at, bool streams) NL_LAMBDA {
-    V values = evaluate<kPass, V>(op, [&](int operand) NL_LAMBDA {
+    const auto load = [&](int operand) NL_LAMBDA {
       return Storage::load(static_cast<const char*>(run.inputs[operand]) + at);
-    });
-    Storage::store(static_cast<char*>(run.out) + at, values, streams);
+    };
+    char* out = static_cast<char*>(run.out) + at;
+    if constexpr (kHasModerateWay<Op, V, kPass>) {
+      if (__builtin_expect(all(op.moderate(load(0))), true)) {
+        using M = Vec<Moderate<typename V::Scalar>>;
+        // Not built anew, since the parameters make no promise.
+        Function<M> unguarded = __builtin_bit_cast(Function<M>, op);
+        M values = evaluate<kPass, M>(unguarded,
+                                      [&](int i) NL_LAMBDA { return load(i).template as<M>(); });
+        return Storage::store(out, values.template as<V>(), streams);
+      }
+    }
+    Storage::store(out, evaluate<kPass, V>(op, load), streams);
   };
   for (int64_t at = 0; at < run.count * Storage::kItemSize; at += kGroupBytes) {
     if (run.prefetch) {
@@ -107,12 +131,11 @@ void run_pass(const Params& params, const ElementwiseRun& given) {
   }
 }
 
-/// To keep the build short, 16-bit data is converted apart in the rarer passes and the portable
-/// path.
-template <class Op, class V, Pass kPass, template <class> class Storage = Plain>
+/// Without a kernel of its own, 16-bit data is converted apart.
+template <template <class> class Op, class V, Pass kPass, template <class> class Storage = Plain>
 constexpr ElementwiseKernel kernel() {
   constexpr bool kIsPlain = std::is_same_v<Storage<V>, Plain<V>>;
-  if constexpr (kHasPass<kPass, Op, V> && (kIsPlain || (kInterleave > 1 && !is_second(kPass)))) {
+  if constexpr (kHasPass<kPass, Op<V>, V> && (kIsPlain || kIsTuned<kPass>)) {
     return run_pass<Op, V, kPass, Storage<V>>;
   } else {
     return nullptr;
@@ -123,10 +146,10 @@ template <template <class> class Op, int... kPasses>
 constexpr cpu::OpKernels op_kernels(std::integer_sequence<int, kPasses...>) {
   using Single = Vec<float>;
   using Double = Vec<double>;
-  return {{{kernel<Op<Single>, Single, Pass(kPasses), Float16s>()...},
-           {kernel<Op<Single>, Single, Pass(kPasses), BFloat16s>()...},
-           {kernel<Op<Single>, Single, Pass(kPasses)>()...},
-           {kernel<Op<Double>, Double, Pass(kPasses)>()...}},
+  return {{{kernel<Op, Single, Pass(kPasses), Float16s>()...},
+           {kernel<Op, Single, Pass(kPasses), BFloat16s>()...},
+           {kernel<Op, Single, Pass(kPasses)>()...},
+           {kernel<Op, Double, Pass(kPasses)>()...}},
           requires { Op<Single>::needs_output_ends; },
           kIsCheap<Op<Single>, Single>,
           requires { Op<Single>::reads_nothing; }};

@@ -16,17 +16,16 @@ NL_INLINE V decay(V t) {
   if constexpr (V::has_exponent_instructions) {
     // Masked and padded lanes must not underflow, which takes Intel's cores 300 cycles.
     Scaled<V> parts = exponential(t).scaled();
-    return parts.mantissa.native_ldexp_unless_below(
-        kShift ? parts.exponent + kShift : parts.exponent, t,
-        -(V::max_exponent - 1 + kShift) * std::numbers::ln2);
+    if constexpr (kShift != 0) parts.exponent = parts.exponent + kShift;
+    return parts.value_unless_below(t, -(V::max_exponent - 1 + kShift) * std::numbers::ln2);
   } else {
     // The bias rides along with the rounding, so that a shift gives 2^n, or 0 at the lowest n.
     constexpr double kBias = V::max_exponent + kShift, kRounding = kRoundingShift<V> + kBias;
-    V cut = max(t, -kBias * std::numbers::ln2);
-    V biased = fma(cut, std::numbers::log2e, kRounding), n = biased - kRounding;
+    V above = max(t, -kBias * std::numbers::ln2);
+    V biased = fma(above, std::numbers::log2e, kRounding), n = biased - kRounding;
     // A float is so near ln 2 that one step costs 0.03 n ULP, which the bounds have room for.
-    V r = V::is_single && kFastFma ? fma(n, -std::numbers::ln2, cut)
-                                   : fma(n, -kLn2Low<V>, fma(n, -kLn2High<V>, cut));
+    V r = V::is_single && kFastFma ? fma(n, -std::numbers::ln2, above)
+                                   : fma(n, -kLn2Low<V>, fma(n, -kLn2High<V>, above));
     return Exponential<V>(n, r).mantissa() * bits_left(biased, V::fraction_bits);
   }
 }
