@@ -46,7 +46,9 @@ def stages() -> list[Stage]:
         for args in (case.args, *case.record.swept)
     ]
     found = [Stage("every", "float32", EVERY_INPUT, [best], swept)]
-    if best == "avx2":
+    if best == "avx512":
+        found.append(Stage("every-avx2", "float32", EVERY_INPUT, ["avx2"], swept))
+    elif best == "avx2":
         fitted = [case for case in records.DEFAULT_CASES if case.record.name in LOOKUP_STRUCTS]
         found.append(Stage("lookup", "float32", EVERY_INPUT, ["lookup"], fitted))
     for dtype, inputs in {"float32": 1 << 22, "float64": 1 << 19}.items():
