@@ -117,13 +117,20 @@ def test_other_refusals():
         nl.relu(x)
 
 
+def test_small_results_arrive_quietly(capfd):
+    results = [nl.square(jax.numpy.full(size, 3.0)) for size in range(1, 17)]
+    assert all((y == 9).all() for y in results)
+    assert capfd.readouterr().err == ""
+
+
 def test_a_result_stays_on_its_device_and_shards_are_refused(python):
     code = """
 import jax, nonlin as nl, numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 devices, x = jax.devices(), np.ones(4, np.float32)
 print(nl.relu(jax.device_put(x, devices[1])).devices() == {devices[1]})
 try:
-    nl.relu(jax.device_put(x, jax.NamedSharding(jax.sharding.Mesh(devices, "i"), jax.P("i"))))
+    nl.relu(jax.device_put(x, NamedSharding(Mesh(devices, "i"), PartitionSpec("i"))))
 except ValueError as error:
     print(error)
 """

@@ -1,6 +1,8 @@
 """torch.compile, and whatever else has to see nonlin as an operator."""
 
 import io
+import json
+from pathlib import Path
 
 import nonlin as nl
 import nonlin.torch as nt
@@ -21,12 +23,13 @@ def _forget_compiled_code():
 
 
 class OperatorCalls(TorchDispatchMode):
-    def __init__(self):
+    def __init__(self, text=None):
         super().__init__()
-        self.calls = []
+        self.calls, self.text = [], text
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if operator.namespace == "nonlin":
+            args = (self.text or args[0], *args[1:])
             self.calls.append((operator, args))
         return operator(*args, **(kwargs or {}))
 
@@ -170,6 +173,22 @@ def test_an_exported_program_can_be_saved_and_trained():
     file = io.BytesIO()
     torch.export.save(torch.export.export(small_model(), (x.detach(),)), file)
     assert_compiles_alike(torch.export.load(file).module(), small_model(), other)
+
+
+#: What saved programs hold, by the release that wrote it. Add to this file, and never change it.
+STORED_CALLS = json.loads(Path(__file__).with_name("stored_calls.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [call for release in STORED_CALLS.values() for call in release.items()]
+)
+def test_a_call_from_a_saved_program_still_runs(name, text):
+    function, shapes = CALLS[name]
+    tensors = normal(*shapes)
+    with OperatorCalls(text) as seen:
+        results = function(*tensors)
+    assert len(seen.calls) == 1
+    torch.testing.assert_close(results, function(*tensors), rtol=0, atol=0)
 
 
 def test_a_trace_does_not_take_the_result_for_a_constant():

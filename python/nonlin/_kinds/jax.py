@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.dlpack
+import numpy as np
 
 from .. import _dlpack
 from .._arrays import Array
@@ -15,6 +16,8 @@ from .._gpu import device_name, device_named
 from .._op import Op, Values
 from .._tensor import Tensor
 from .checks import check_real, out_name
+
+_ALIGNMENT = 64
 
 
 def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
@@ -33,9 +36,8 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
     device, (place,) = device_named(device_name(views[first])), values[first].devices()
 
     results = op.run(device, {**values, **views}, outs)
-    # Unless x64 is on, JAX rounds a float64 result to float32 here.
     made = {
-        name: jax.dlpack.from_dlpack(Tensor._of(device.in_c_order(result)), device=place)
+        name: _as_jax(device.in_c_order(result), place)
         for name, result in results.items()
         if name not in outs
     }
@@ -46,6 +48,14 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
 
 def _is_jax(value: object) -> bool:
     return isinstance(value, (jax.Array, jax.core.Tracer))
+
+
+def _as_jax(result: Array, place: Any) -> Any:
+    """Unless x64 is on, JAX rounds a float64 result to float32 here."""
+    if isinstance(result, np.ndarray) and result.ctypes.data % _ALIGNMENT:
+        # Only a small one. JAX would copy it through DLPack too, and 0.6 logs a warning for it.
+        return jax.device_put(result, place)
+    return jax.dlpack.from_dlpack(Tensor._of(result), device=place)
 
 
 def _view(function: str, name: str, array: Any) -> Array:

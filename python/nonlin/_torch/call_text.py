@@ -1,4 +1,7 @@
-"""A call as JSON, which a graph can hold, and which means the same in another process."""
+"""A call as JSON, which a graph can hold, and which means the same in another process.
+
+Users save such graphs, so the names of the ops and their fields are a stored format.
+"""
 
 import functools
 import json
@@ -18,7 +21,8 @@ _OPS = {
     f"{family.__name__.removeprefix('nonlin._')}.{name}": kind
     for family in _FAMILIES
     for name, kind in vars(family).items()
-    if isinstance(kind, type) and issubclass(kind, Op) and kind.__module__ == family.__name__
+    # In this order, since Python 3.10 takes an alias such as list[int] for a type.
+    if isinstance(kind, type) and kind.__module__ == family.__name__ and issubclass(kind, Op)
 }
 _NAMES = {kind: name for name, kind in _OPS.items()}
 
