@@ -118,7 +118,7 @@ def test_class_weights_get_no_gradient():
         nl.cross_entropy(logits, [0, 1], weight=weight)
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is (deprecated|not supported)")
 def test_other_kinds_of_differentiation_are_refused():
     x, tangent = normal((3,), (3,))
     with pytest.raises(NotImplementedError, match=r"gelu.*torch\.func"):

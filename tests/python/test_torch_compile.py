@@ -13,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch_support import CALLS, leaves, normal
 
 pytestmark = pytest.mark.filterwarnings(
-    r"ignore:`torch\.jit\.\w+` is deprecated", "ignore:Guards may run slower on Python 3.13.0"
+    r"ignore:`torch\.jit\.\w+` is (deprecated|not supported)",
+    "ignore:Guards may run slower on Python 3.13.0",
 )
 
 
