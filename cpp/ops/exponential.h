@@ -24,7 +24,9 @@ struct Log {
   NL_INLINE V value(V x) const {
     return V::is_moderate ? log_abs(x) : select(x < 0, V::nan, log_abs(x));
   }
-  NL_INLINE V first(V x) const { return select(x < 0, V::nan, 1 / abs(x)); }
+  NL_INLINE V first(V x) const {
+    return V::is_moderate ? 1 / x : select(x < 0, V::nan, 1 / abs(x));
+  }
   NL_INLINE V second(V x) const {
     V inverse = 1 / x;
     return select(x < 0, V::nan, -inverse * inverse);
