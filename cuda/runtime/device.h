@@ -3,9 +3,6 @@
 
 #include <cuda_runtime.h>
 
-#include <stdexcept>
-#include <string>
-
 #include "core/backend.h"
 #include "core/out_of_memory.h"
 

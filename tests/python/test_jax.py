@@ -118,7 +118,7 @@ def test_other_refusals():
 
 
 def test_small_results_arrive_quietly(capfd):
-    results = [nl.square(jax.numpy.full(size, 3.0)) for size in range(1, 17)]
+    results = [nl.square(jnp.full(size, 3.0)) for size in range(1, 17)]
     assert all((y == 9).all() for y in results)
     assert capfd.readouterr().err == ""
 
