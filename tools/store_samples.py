@@ -1,0 +1,111 @@
+"""Store a sample of all that users can store, with the installed release, for later ones to load.
+
+Run it once for each release that changes what is stored. tests/python/project/test_stored.py loads
+every folder that it has written.
+"""
+
+import argparse
+import pickle
+from pathlib import Path
+from typing import Any
+
+import nonlin as nl
+import nonlin.torch as nt
+import numpy as np
+import torch
+from torch import nn
+from transformers.activations import ACT2FN
+
+DATA = Path(__file__).parents[1] / "tests/python/data/stored"
+#: Those of transformers that `swap` gives a class of nonlin's own, and one that it does not.
+FROM_TRANSFORMERS = ("quick_gelu", "gelu_10", "relu2", "sqrtsoftplus", "gelu_new")
+
+
+def public_names() -> dict[str, Any]:
+    """Each function, class and method, under the expression that gives it."""
+    named = {
+        f"{prefix}.{name}": value
+        for prefix, module in (("nl", nl), ("nt", nt))
+        for name, value in vars(module).items()
+        if callable(value) and not name.startswith("_")
+    }
+    methods = [
+        "nl.gelu.backward", "nl.gelu.double_backward", "nl.elu.with_params", "nl.elu.infer_shape",
+        "nl.softmax.backward", "nl.softmax_passthrough.backward", "nl.cross_entropy.backward",
+        "nl.cross_entropy.value_and_grad", "nl.lrn.backward", "nl.bilinear.backward",
+        "nl.Tensor.sum", "nl.SelectedRows.to_dense", "type(nl.gelu)", "type(nl.softmax)",
+        "type(nl.softmax_passthrough)", "type(nl.cross_entropy)", "type(nl.lrn)",
+        "type(nl.bilinear)", "type(nl.capture(abs))",
+    ]  # fmt: skip
+    return named | {expression: eval(expression) for expression in methods}
+
+
+def objects() -> dict[str, Any]:
+    step = nl.capture(lambda x: nl.tanh(x) + x)
+    step(np.ones(3))
+    return {
+        "with_params": nl.elu.with_params(alpha=2),
+        "its backward": nl.round.with_params(ties="away").backward,
+        "tensor": nl.Tensor(np.float32([[1, 2], [3, 4]]), requires_grad=True),
+        "labels": nl.Tensor([3, 1]),
+        "selected_rows": nl.SelectedRows([2, 0], [[1.0], [2.0]], 3),
+        "gradients": nl.bilinear.backward(1.0, [2.0], [3.0], [[[5.0]]]),
+        "stats": step.stats(),
+        "error": nl.BackendError("no GPU"),
+        "info": nl.info(),
+    }
+
+
+def model() -> nn.Module:
+    """It takes (2, 3). Every module of it has an effect on the result."""
+    torch.manual_seed(0)
+    return nn.Sequential(
+        nn.Linear(3, 4),
+        nn.ELU(0.5),
+        *(ACT2FN[name] for name in FROM_TRANSFORMERS),
+        nn.Unflatten(1, (4, 1)),
+        nn.LocalResponseNorm(2, 1.0),
+        nn.LogSoftmax(1),
+    ).double()
+
+
+class WithLoss(nn.Module):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.body, self.head = model(), nn.Bilinear(4, 3, 5).double()
+        self.loss = nn.CrossEntropyLoss(label_smoothing=0.1)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.loss(self.head(self.body(x).flatten(1), x), torch.tensor([4, 0]))
+
+
+def store_torch(folder: Path) -> None:
+    """Beside each, the value and the gradient that PyTorch gives for it before the swap."""
+    x = torch.tensor([[1.0, -2, 0.5], [3, 0.25, -1]], dtype=torch.float64, requires_grad=True)
+    originals = {"model": model(), "program": WithLoss()}
+    expected = {"x": x.detach()}
+    for name, original in originals.items():
+        y = original(x)
+        expected[name] = y.detach(), torch.autograd.grad(y.square().sum(), x)[0]
+        nt.swap(original)
+    torch.save(expected, folder / "expected.pt")
+    torch.save(originals["model"], folder / "model.pt")
+
+    program = torch.export.export(originals["program"], (x.detach(),))
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # It names this machine's files.
+    torch.export.save(program, folder / "program.pt2")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("release", help="the name of the new folder")
+    folder = DATA / parser.parse_args().release
+    folder.mkdir(parents=True)
+    (folder / "names.pickle").write_bytes(pickle.dumps(public_names()))
+    (folder / "objects.pickle").write_bytes(pickle.dumps(objects()))
+    store_torch(folder)
+
+
+if __name__ == "__main__":
+    main()
