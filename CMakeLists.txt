@@ -34,19 +34,19 @@ add_library(nonlin_cpu STATIC
   cpp/core/graph.cpp
   cpp/cpu/bilinear.cpp
   cpp/cpu/bilinear_backward.cpp
-  cpp/cpu/blas.cpp
+  cpp/cpu/runtime/blas.cpp
   cpp/cpu/copy.cpp
   cpp/cpu/cross_entropy.cpp
-  cpp/cpu/elements.cpp
+  cpp/cpu/access/elements.cpp
   cpp/cpu/elementwise.cpp
-  cpp/cpu/isa.cpp
+  cpp/cpu/runtime/isa.cpp
   cpp/cpu/lrn.cpp
   cpp/cpu/matmul.cpp
-  cpp/cpu/memory.cpp
-  cpp/cpu/row_loop.cpp
+  cpp/cpu/runtime/memory.cpp
+  cpp/cpu/access/row_loop.cpp
   cpp/cpu/softmax.cpp
   cpp/cpu/sum.cpp
-  cpp/cpu/threads.cpp)
+  cpp/cpu/runtime/threads.cpp)
 target_link_libraries(nonlin_cpu PUBLIC nonlin_options PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 target_compile_options(nonlin_cpu PUBLIC $<$<BOOL:${NONLIN_SANITIZE}>:-fsanitize=undefined>)
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/counts.h"
-#include "cuda/kernels/bilinear.h"
+#include "cuda/kernels/products/bilinear.h"
 #include "cuda/libraries/cublas.h"
 #include "cuda/operations.h"
 #include "cuda/staged.h"

@@ -1,20 +1,20 @@
 # What both the real module and its simulation compile.
 set(nonlin_kernel_sources
-  dense_bfloat16.cu
-  dense_float16.cu
-  dense_float32.cu
-  dense_float64.cu
-  softmax.cu
-  softmax_backward.cu
-  cross_entropy.cu
-  bilinear.cu
-  chain.cu
+  elementwise/dense_bfloat16.cu
+  elementwise/dense_float16.cu
+  elementwise/dense_float32.cu
+  elementwise/dense_float64.cu
+  rows/softmax.cu
+  rows/softmax_backward.cu
+  rows/cross_entropy.cu
+  products/bilinear.cu
+  elementwise/chain.cu
   copy.cu
-  elementwise.cu
-  lrn.cu
-  lrn_passes.cu
-  lrn_tiles.cu
-  sum.cu)
+  elementwise/elementwise.cu
+  lrn/lrn.cu
+  lrn/lrn_passes.cu
+  lrn/lrn_tiles.cu
+  rows/sum.cu)
 list(TRANSFORM nonlin_kernel_sources PREPEND ${CMAKE_CURRENT_LIST_DIR}/kernels/)
 
 set(nonlin_host_sources
@@ -22,7 +22,7 @@ set(nonlin_host_sources
   bilinear.cpp
   cudnn_backend.cpp
   graph.cpp
-  kernels/row_plan.cpp
+  kernels/rows/row_plan.cpp
   layout.cpp
   libraries/cublas.cpp
   libraries/cudnn.cpp

@@ -46,7 +46,7 @@ def objects() -> dict[str, Any]:
     return {
         "with_params": nl.elu.with_params(alpha=2),
         "its backward": nl.round.with_params(ties="away").backward,
-        "tensor": nl.Tensor(np.float32([[1, 2], [3, 4]]), requires_grad=True),
+        "tensor": nl.Tensor(np.array([[1, 2], [3, 4]], np.float32), requires_grad=True),
         "labels": nl.Tensor([3, 1]),
         "selected_rows": nl.SelectedRows([2, 0], [[1.0], [2.0]], 3),
         "gradients": nl.bilinear.backward(1.0, [2.0], [3.0], [[[5.0]]]),

@@ -4,7 +4,7 @@
 
 #include "bindings/bindings.h"
 #include "bindings/operands.h"
-#include "cpu/blas.h"
+#include "cpu/runtime/blas.h"
 
 namespace nonlin::bindings {
 namespace {

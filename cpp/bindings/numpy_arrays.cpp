@@ -9,7 +9,7 @@
 #include <cstring>
 #include <string_view>
 
-#include "cpu/memory.h"
+#include "cpu/runtime/memory.h"
 
 namespace nonlin::bindings {
 namespace {

@@ -1,9 +1,9 @@
 #include <pybind11/stl.h>
 
 #include "bindings/bindings.h"
-#include "cpu/isa.h"
-#include "cpu/memory.h"
-#include "cpu/threads.h"
+#include "cpu/runtime/isa.h"
+#include "cpu/runtime/memory.h"
+#include "cpu/runtime/threads.h"
 
 // threadpoolctl knows a library by its symbols, and calls them through ctypes.
 extern "C" {

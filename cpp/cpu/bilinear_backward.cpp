@@ -6,7 +6,7 @@
 // grid of tasks. Each keeps partial sums of its own, and these are added in a fixed order.
 #include "cpu/bilinear_tiles.h"
 #include "cpu/elementwise.h"
-#include "cpu/float_mode.h"
+#include "cpu/runtime/float_mode.h"
 
 namespace nonlin::cpu {
 namespace {

@@ -8,12 +8,12 @@
 #include <limits>
 
 #include "core/layers.h"
+#include "cpu/access/elements.h"
 #include "cpu/backend.h"
-#include "cpu/blas.h"
-#include "cpu/elements.h"
-#include "cpu/isa.h"
-#include "cpu/scratch.h"
-#include "cpu/threads.h"
+#include "cpu/runtime/blas.h"
+#include "cpu/runtime/isa.h"
+#include "cpu/runtime/scratch.h"
+#include "cpu/runtime/threads.h"
 
 namespace nonlin::cpu {
 

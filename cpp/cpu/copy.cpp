@@ -1,10 +1,10 @@
 #include <bit>
 #include <cmath>
 
+#include "cpu/access/memory_order.h"
 #include "cpu/backend.h"
-#include "cpu/memory_order.h"
+#include "cpu/runtime/threads.h"
 #include "cpu/sizes.h"
-#include "cpu/threads.h"
 
 namespace nonlin::cpu {
 namespace {

@@ -4,10 +4,10 @@
 #include <limits>
 #include <stdexcept>
 
+#include "cpu/access/row_loop.h"
 #include "cpu/backend.h"
-#include "cpu/float_mode.h"
-#include "cpu/isa.h"
-#include "cpu/row_loop.h"
+#include "cpu/runtime/float_mode.h"
+#include "cpu/runtime/isa.h"
 
 namespace nonlin::cpu {
 namespace {

@@ -8,12 +8,12 @@
 #include <limits>
 #include <optional>
 
+#include "cpu/access/elements.h"
+#include "cpu/access/memory_order.h"
 #include "cpu/backend.h"
-#include "cpu/elements.h"
-#include "cpu/isa.h"
-#include "cpu/memory_order.h"
+#include "cpu/runtime/isa.h"
+#include "cpu/runtime/threads.h"
 #include "cpu/sizes.h"
-#include "cpu/threads.h"
 
 namespace nonlin::cpu {
 namespace {

@@ -2,11 +2,11 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cpu/access/elements.h"
 #include "cpu/backend.h"
-#include "cpu/elements.h"
-#include "cpu/isa.h"
-#include "cpu/scratch.h"
-#include "cpu/threads.h"
+#include "cpu/runtime/isa.h"
+#include "cpu/runtime/scratch.h"
+#include "cpu/runtime/threads.h"
 
 namespace nonlin::cpu {
 namespace {

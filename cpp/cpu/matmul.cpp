@@ -1,11 +1,11 @@
 // The result is cut into tiles that follow from the shapes alone, so no sum depends on the threads.
 #include <limits>
 
+#include "cpu/access/elements.h"
 #include "cpu/backend.h"
-#include "cpu/blas.h"
-#include "cpu/elements.h"
-#include "cpu/scratch.h"
-#include "cpu/threads.h"
+#include "cpu/runtime/blas.h"
+#include "cpu/runtime/scratch.h"
+#include "cpu/runtime/threads.h"
 
 namespace nonlin::cpu {
 namespace {

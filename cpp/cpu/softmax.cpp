@@ -1,6 +1,6 @@
+#include "cpu/access/row_loop.h"
 #include "cpu/backend.h"
-#include "cpu/isa.h"
-#include "cpu/row_loop.h"
+#include "cpu/runtime/isa.h"
 
 namespace nonlin::cpu {
 namespace {

@@ -1,6 +1,6 @@
 """`python -m nonlin` prints `nonlin.info()`."""
 
-from . import info
+from nonlin import info
 
 
 def _print_info() -> None:

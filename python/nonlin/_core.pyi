@@ -6,7 +6,7 @@ from typing import Any, final
 import numpy as np
 from numpy.typing import NDArray
 
-from ._remote import RemoteArray
+from nonlin._array.remote import RemoteArray
 
 _Array = NDArray[Any] | RemoteArray
 _BilinearLayer = tuple[int, _Array, _Array, _Array, _Array | None]

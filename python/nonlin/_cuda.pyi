@@ -5,7 +5,7 @@ from typing import Any, final
 
 from numpy.typing import NDArray
 
-from ._core import Backend
+from nonlin._core import Backend
 
 def device_count() -> int:
     """At least 1, or else BackendError says why there is none."""

@@ -1,4 +1,4 @@
-#include "cpu/memory.h"
+#include "cpu/runtime/memory.h"
 
 #include <gtest/gtest.h>
 

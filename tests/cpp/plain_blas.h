@@ -1,7 +1,7 @@
 // A plain loop stands in for the BLAS, which the Python tests run and a cross build does not have.
 #pragma once
 
-#include "cpu/blas.h"
+#include "cpu/runtime/blas.h"
 
 namespace nonlin::test {
 

@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "cpu/backend.h"
-#include "cpu/isa.h"
+#include "cpu/runtime/isa.h"
 
 namespace nonlin::test {
 

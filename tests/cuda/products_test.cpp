@@ -1,5 +1,5 @@
 // The bilinear layer and matmul. Small integers make every sum exact, in any order.
-#include "cpu/blas.h"
+#include "cpu/runtime/blas.h"
 #include "support.h"
 
 namespace nonlin::test {

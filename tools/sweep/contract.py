@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 ROOT = Path(__file__).parents[2]
-sys.path.append(str(ROOT / "tests/python"))
+sys.path.append(str(ROOT / "tests/python/support"))
 accuracy, arithmetic, records = map(importlib.import_module, ("accuracy", "arithmetic", "records"))
 
 Array = NDArray[Any]

@@ -1,4 +1,4 @@
-"""Two more arithmetics for the records' formulas, beside those of tests/python/arithmetic.py."""
+"""Two more arithmetics for the records' formulas, beside those of the tests."""
 
 import functools
 import math

@@ -11,7 +11,7 @@ from .contract import ORDERS, ROOT, Case
 from .stages import EVERY_INPUT, Stage
 
 PAGE = ROOT / "docs/accuracy.md"
-WORST_INPUTS = ROOT / "tests/python/worst_inputs.json"
+WORST_INPUTS = ROOT / "tests/python/data/worst_inputs.json"
 MARK = "<!-- Written by tools/sweep. -->"
 ISA_NAMES = {"lookup": "AVX-512's tables on avx2"}
 

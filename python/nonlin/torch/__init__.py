@@ -6,13 +6,12 @@ Importing this also lets torch.compile take nonlin's own functions, such as `non
 import torch as _torch
 
 import nonlin as _nl
-
-from .._kinds import torch as _adapter  # noqa: F401  A saved graph needs its operator.
-from .._layer import Layer as _Layer
-from . import _functions, _modules
-from ._functions import *  # noqa: F403
-from ._modules import *  # noqa: F403
-from ._swap import swap as swap
+from nonlin._interop.torch import adapter as _adapter  # noqa: F401  A saved graph needs its operator.
+from nonlin._ops.layer import Layer as _Layer
+from nonlin.torch import _functions, _modules
+from nonlin.torch._functions import *  # noqa: F403
+from nonlin.torch._modules import *  # noqa: F403
+from nonlin.torch._swap import swap as swap
 
 __all__ = ["swap"]
 __all__ += _functions.__all__

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 import nonlin as nl
-
-from .._activation import Activation
-from .._params import choice, integer
-from .._softmax import Softmax
-from . import _autocast
-from ._shortcut import activate
+from nonlin._ops.activations.activation import Activation
+from nonlin._ops.softmax import Softmax
+from nonlin._runtime.arguments import choice, integer
+from nonlin.torch import _autocast
+from nonlin.torch._shortcut import activate
 
 __all__ = [
     "bilinear", "cross_entropy", "elu", "elu_", "gelu", "hardshrink", "hardsigmoid", "hardswish",

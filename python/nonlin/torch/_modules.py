@@ -4,7 +4,7 @@
 
 from torch import Tensor, nn
 
-from . import _functions as F
+from nonlin.torch import _functions as F
 
 __all__ = [
     "ELU", "GELU", "SELU", "Bilinear", "CrossEntropyLoss", "Hardshrink", "Hardsigmoid", "Hardswish",

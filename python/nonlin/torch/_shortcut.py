@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from .._activation import Activation
-from .._torch import modes
-from .._torch.memory import array_of
+from nonlin._interop.torch import modes
+from nonlin._interop.torch.memory import array_of
+from nonlin._ops.activations.activation import Activation
 
 _TYPES = (torch.float32, torch.float64)
 

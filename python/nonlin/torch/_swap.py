@@ -7,9 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 import nonlin as nl
-
-from . import _functions as F
-from . import _modules
+from nonlin.torch import _functions as F
+from nonlin.torch import _modules
 
 
 class QuickGELU(nn.Module):

@@ -1,0 +1,209 @@
+#include "cpu/access/elements.h"
+
+#include <cstring>
+#include <limits>
+
+#include "cpu/runtime/isa.h"
+
+namespace nonlin::cpu {
+namespace {
+
+uint16_t swap_bytes(uint16_t word) { return __builtin_bswap16(word); }
+uint32_t swap_bytes(uint32_t word) { return __builtin_bswap32(word); }
+uint64_t swap_bytes(uint64_t word) { return __builtin_bswap64(word); }
+
+template <class Word, bool kSwap>
+void copy_words(const char* from, int64_t from_stride, char* to, int64_t to_stride, int64_t count) {
+  if (!kSwap && to_stride == sizeof(Word)) {
+    if (from_stride == sizeof(Word)) return void(std::memcpy(to, from, count * sizeof(Word)));
+    if (from_stride == 0) {
+      constexpr int kRun = 32 / sizeof(Word);
+      Word run[kRun];
+      for (Word& word : run) std::memcpy(&word, from, sizeof word);
+      for (; count >= kRun; count -= kRun, to += sizeof run) std::memcpy(to, run, sizeof run);
+    }
+    if constexpr (sizeof(Word) == 4) {
+      // The stores set the pace, so four words share one.
+      using Four = uint32_t __attribute__((vector_size(16)));
+      const auto word = [&](int i) {
+        Word value;
+        std::memcpy(&value, from + i * from_stride, sizeof value);
+        return value;
+      };
+#pragma GCC unroll 2
+      for (; count >= 4; count -= 4, from += 4 * from_stride, to += sizeof(Four)) {
+        const Four four{word(0), word(1), word(2), word(3)};
+        std::memcpy(to, &four, sizeof four);
+      }
+    }
+  }
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < count; ++i) {
+    Word word;
+    std::memcpy(&word, from + i * from_stride, sizeof word);
+    if constexpr (kSwap) word = swap_bytes(word);
+    std::memcpy(to + i * to_stride, &word, sizeof word);
+  }
+}
+
+auto* word_copier(int item_size, bool swap) {
+  if (item_size == 1) return copy_words<uint8_t, false>;
+  if (item_size == 2) return swap ? copy_words<uint16_t, true> : copy_words<uint16_t, false>;
+  if (item_size == 4) return swap ? copy_words<uint32_t, true> : copy_words<uint32_t, false>;
+  return swap ? copy_words<uint64_t, true> : copy_words<uint64_t, false>;
+}
+
+template <class From, class To>
+void cast(const void* from, void* to, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) {
+    From value;
+    std::memcpy(&value, static_cast<const char*>(from) + i * sizeof value, sizeof value);
+    if constexpr (std::is_same_v<From, uint64_t> && std::is_integral_v<To>) {
+      value = std::min<From>(value, std::numeric_limits<To>::max());
+    }
+    static_cast<To*>(to)[i] = To(value);
+  }
+}
+
+template <class To>
+Conversion cast_from(DType dtype) {
+  // In the order of DType.
+  constexpr Conversion kCasts[] = {nullptr,
+                                   nullptr,
+                                   cast<float, To>,
+                                   cast<double, To>,
+                                   cast<int8_t, To>,
+                                   cast<int16_t, To>,
+                                   cast<int32_t, To>,
+                                   cast<int64_t, To>,
+                                   cast<uint8_t, To>,
+                                   cast<uint16_t, To>,
+                                   cast<uint32_t, To>,
+                                   cast<uint64_t, To>};
+  return kCasts[int(dtype)];
+}
+
+/// There is none between a 16-bit type and anything but float32.
+Conversion conversion(DType from, DType to) {
+  const Conversions& kernels = selected_kernels().conversions;
+  if (is_half(from)) return from == DType::float16 ? kernels.from_float16 : kernels.from_bfloat16;
+  if (is_half(to)) return to == DType::float16 ? kernels.to_float16 : kernels.to_bfloat16;
+  if (to == DType::int64) return cast_from<int64_t>(from);
+  return to == DType::float64 ? cast_from<double>(from) : cast_from<float>(from);
+}
+
+}  // namespace
+
+Elements::Elements(const ArrayView& view)
+    : data_(static_cast<char*>(view.data)), dtype_(view.dtype), byte_swapped_(view.byte_swapped) {
+  require(view.rank() <= kMaxRank, "too many axes");
+  const int size = item_size(dtype_);
+  uintptr_t address_bits = uintptr_t(data_);
+  for (int axis = view.rank() - 1; axis >= 0; --axis) {
+    if (view.shape[axis] <= 1) continue;
+    address_bits |= view.strides[axis];
+    if (rank_ > 0 && view.strides[axis] == strides_[rank_ - 1] * shape_[rank_ - 1]) {
+      shape_[rank_ - 1] *= view.shape[axis];
+    } else {
+      shape_[rank_] = view.shape[axis];
+      strides_[rank_++] = view.strides[axis];
+    }
+  }
+  if (rank_ == 0) shape_[0] = 1, strides_[rank_++] = size;
+  is_packed_ = !byte_swapped_ && strides_[0] == size;
+  is_aligned_ = (address_bits & (size - 1)) == 0;
+}
+
+char* Elements::find_packed(int64_t first, int64_t count) const {
+  if (!is_packed_ || (rank_ > 1 && first % shape_[0] + count > shape_[0])) return nullptr;
+  int64_t offset = 0;
+  for (int axis = 0; axis < rank_ - 1; ++axis) {
+    offset += first % shape_[axis] * strides_[axis];
+    first /= shape_[axis];
+  }
+  return data_ + offset + first * strides_[rank_ - 1];
+}
+
+template <class CopyRow>
+void Elements::for_each_row(int64_t first, int64_t count, CopyRow copy_row) const {
+  int64_t position[kMaxRank];
+  int64_t offset = 0;
+  for (int axis = 0; axis < rank_; ++axis) {
+    const bool outermost = axis == rank_ - 1;
+    position[axis] = outermost ? first : first % shape_[axis];
+    if (!outermost) first /= shape_[axis];
+    offset += position[axis] * strides_[axis];
+  }
+  for (int64_t done = 0;;) {
+    const int64_t length = std::min(count - done, shape_[0] - position[0]);
+    copy_row(data_ + offset, done * item_size(dtype_), length);
+    done += length;
+    if (done == count) return;
+    for (int axis = 0;; ++axis) {
+      offset += strides_[axis + 1] - position[axis] * strides_[axis];
+      position[axis] = 0;
+      if (++position[axis + 1] < shape_[axis + 1]) break;
+    }
+  }
+}
+
+void Elements::gather(void* to, int64_t first, int64_t count) const {
+  const int size = item_size(dtype_);
+  const auto copy = word_copier(size, byte_swapped_);
+  for_each_row(first, count, [&](const char* row, int64_t packed, int64_t length) {
+    copy(row, strides_[0], static_cast<char*>(to) + packed, size, length);
+  });
+}
+
+void Elements::scatter(const void* from, int64_t first, int64_t count) const {
+  const int size = item_size(dtype_);
+  const auto copy = word_copier(size, byte_swapped_);
+  for_each_row(first, count, [&](char* row, int64_t packed, int64_t length) {
+    copy(static_cast<const char*>(from) + packed, size, row, strides_[0], length);
+  });
+}
+
+void Elements::copy_to(void* buffer, DType as, int64_t first, int64_t count) const {
+  if (count == 0) return;
+  if (as == dtype_) return gather(buffer, first, count);
+  for (int64_t done = 0; done < count; done += kChunk) {
+    alignas(kCacheLine) char raw[kChunk * sizeof(double)];
+    const int64_t length = std::min(kChunk, count - done);
+    const char* from = find_packed(first + done, length);
+    if (!from) gather(raw, first + done, length), from = raw;
+    char* to = static_cast<char*>(buffer) + done * item_size(as);
+    if (is_half(dtype_) && as == DType::float64) {
+      float floats[kChunk];
+      conversion(dtype_, DType::float32)(from, floats, length);
+      conversion(DType::float32, as)(floats, to, length);
+    } else {
+      conversion(dtype_, as)(from, to, length);
+    }
+  }
+}
+
+void Elements::copy_from(const void* buffer, DType as, int64_t first, int64_t count) const {
+  if (count == 0) return;
+  if (as == dtype_) return scatter(buffer, first, count);
+  for (int64_t done = 0; done < count; done += kChunk) {
+    alignas(kCacheLine) char raw[kChunk * sizeof(double)];
+    const int64_t length = std::min(kChunk, count - done);
+    char* to = find_packed(first + done, length);
+    conversion(as, dtype_)(static_cast<const char*>(buffer) + done * item_size(as), to ? to : raw,
+                           length);
+    if (!to) scatter(raw, first + done, length);
+  }
+}
+
+void round_to(DType dtype, float* values, int64_t count) {
+  if (!is_half(dtype)) return;
+  constexpr int64_t kRun = 1024;
+  uint16_t halves[kRun];
+  for (int64_t done = 0; done < count; done += kRun) {
+    const int64_t length = std::min(kRun, count - done);
+    conversion(DType::float32, dtype)(values + done, halves, length);
+    conversion(dtype, DType::float32)(halves, values + done, length);
+  }
+}
+
+}  // namespace nonlin::cpu

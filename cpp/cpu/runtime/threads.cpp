@@ -1,0 +1,57 @@
+#include "cpu/runtime/threads.h"
+
+#include <omp.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+
+#include "cpu/runtime/float_mode.h"
+
+namespace nonlin::cpu {
+namespace {
+
+std::atomic<int> thread_count = 1;
+std::atomic<bool> shares_team = false;
+
+// Otherwise libgomp waits for ever, in a forked child, for workers that the child does not have.
+// The pool is shared with any other user of OpenMP, so this cannot wait until we have used it.
+[[maybe_unused]] const int fork_handler =
+    pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
+
+int team_size() {
+  return shares_team && omp_get_max_threads() > 1 ? omp_get_max_threads() : thread_count.load();
+}
+
+}  // namespace
+
+void share_openmp_team() { shares_team = true; }
+
+void set_num_threads(int count) { thread_count = std::clamp(count, 1, kMaxThreads); }
+int num_threads() { return thread_count; }
+
+int part_count(int64_t count, int64_t least_per_part) {
+  if (count < 2 * least_per_part || omp_in_parallel()) return 1;
+  return int(std::min<int64_t>(
+      {num_threads(), team_size(), count / std::max<int64_t>(least_per_part, 1)}));
+}
+
+void run_parts(int64_t count, int parts, PartTask task, const void* context) {
+  if (parts == 1) {
+    const DefaultFloatMode mode;
+    task(context, 0, 0, count);
+    return;
+  }
+  const auto start = [&](int64_t part) {
+    return count / parts * part + std::min(part, count % parts);
+  };
+  // The team is always whole: libgomp ends the workers that a smaller team leaves out, and the next
+  // large call would have to start them again.
+#pragma omp parallel for num_threads(team_size()) schedule(static, 1)
+  for (int part = 0; part < parts; ++part) {
+    const DefaultFloatMode mode;
+    task(context, part, start(part), start(part + 1));
+  }
+}
+
+}  // namespace nonlin::cpu

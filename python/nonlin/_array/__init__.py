@@ -1,0 +1,1 @@
+"""Arrays as arguments: their types, shapes, axes and layouts."""

@@ -1,0 +1,83 @@
+"""Dask arrays: a call is checked at once, and computed later, block by block."""
+
+import copy
+import math
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from nonlin._array.types import compute_type, real_array
+from nonlin._device.device import HOST
+from nonlin._device.recording import Recording
+from nonlin._interop.checks import out_name, type_name
+from nonlin._interop.dask.blocks import cast, is_number, map_op
+from nonlin._interop.dask.loss import lazy_loss
+from nonlin._ops import bilinear, cross_entropy_ops
+from nonlin._ops.activations.ops import Elementwise
+from nonlin._ops.dispatch import package_of
+from nonlin._ops.op import Op, Values
+
+
+def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
+    function = op.function
+    arrays = {name: _checked(function, name, value) for name, value in values.items()}
+    for name in outs:
+        raise TypeError(
+            f"{function}: got {out_name(name)} in a call with a Dask array, whose results are "
+            "lazy; expected none, so use the result, or write it with dask.array.store"
+        )
+    _check_lengths_known(op, arrays)
+    # A recording runs nothing, but finds every error in the shapes, types and parameters.
+    planned = op.run(Recording(HOST), {name: _stand_in(a) for name, a in arrays.items()}, {})
+    if not planned:
+        return {}
+    dtype = next(iter(planned.values())).dtype
+    op = copy.deepcopy(op)  # A parameter may be an array or a list, and change before the compute.
+
+    if isinstance(op, cross_entropy_ops.Loss):
+        results = lazy_loss(op, arrays, dtype)
+    elif isinstance(op, bilinear.Backward):
+        # The blocks' shares of a gradient are added up before they are rounded to 16 bits.
+        wide = compute_type(dtype)
+        results = map_op(op, arrays | {"weight": cast(arrays["weight"], wide)}, wide)
+    else:
+        results = map_op(op, arrays, dtype)
+    return {name: cast(result, dtype) for name, result in results.items()}
+
+
+def _checked(function: str, name: str, value: Any) -> Any:
+    """A Dask array, a NumPy array or a Python number."""
+    if isinstance(value, da.Array):
+        if package_of(value._meta) or isinstance(value._meta, np.ma.MaskedArray):
+            raise TypeError(
+                f"{function}: {name} has blocks of {type_name(value._meta)}; "
+                "expected plain NumPy arrays"
+            )
+        return value
+    if package_of(value):
+        raise TypeError(
+            f"{function}: {name} is a {type_name(value)}; "
+            "expected a dask.array.Array or a NumPy array, in a call with Dask"
+        )
+    return value if is_number(value) else real_array(function, name, value)
+
+
+def _check_lengths_known(op: Op, arrays: Values) -> None:
+    shapes = {name: np.shape(array) for name, array in arrays.items()}
+    # An activation of one array has nothing to line up or to join.
+    if isinstance(op, Elementwise) and sum(map(bool, shapes.values())) == 1:
+        return
+    for name, shape in shapes.items():
+        if any(map(math.isnan, shape)):
+            raise ValueError(
+                f"{op.function}: {name} has shape {shape}; expected known chunk sizes, "
+                "so call its compute_chunk_sizes()"
+            )
+
+
+def _stand_in(array: Any) -> Any:
+    if not isinstance(array, da.Array):
+        return array
+    shape = [1 if math.isnan(length) else length for length in array.shape]
+    return np.broadcast_to(np.zeros((), array.dtype), shape)

@@ -1,0 +1,1 @@
+"""The arrays of pandas and xarray."""

@@ -1,0 +1,1 @@
+"""SelectedRows and scipy.sparse."""

@@ -1,0 +1,5 @@
+"""PyTorch's tensors."""
+
+from nonlin import _core
+
+_core.share_openmp_team()

@@ -1,0 +1,163 @@
+"""PyTorch's tensors: the op runs on their memory, as a node of autograd or of a traced graph."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+
+from nonlin._array.layouts import may_overlap, overlaps_itself
+from nonlin._core import BackendError
+from nonlin._interop.checks import out_name
+from nonlin._interop.torch import autograd, custom_op, memory, modes, second_order
+from nonlin._interop.torch.results import result_names
+from nonlin._ops import bilinear
+from nonlin._ops.activations.catalog import identity
+from nonlin._ops.arithmetic import Binary, Scale
+from nonlin._ops.moves import Reshape
+from nonlin._ops.op import OUT, Op, Values
+from nonlin._tensor.tensor import Tensor
+
+
+def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
+    if torch.compiler.is_dynamo_compiling():  # It would take our NumPy for its own to translate.
+        return dict(torch.compiler.disable(call)(op, values, outs))
+    tensors = _checked_tensors(op.function, values, outs)
+    if type(op) in (Binary, Scale, Reshape):
+        return {OUT: _natively(op, values)}
+
+    if modes.may_be_transformed():
+        modes.refuse_transforms(op.function, tensors)
+    is_watched = modes.is_traced() or any(type(t) not in modes.PLAIN_TYPES for t in tensors)
+    is_taped = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    for name, out in outs.items():
+        _check_writable(op, name, out, by_torch=is_watched or is_taped)
+
+    if not (is_watched or is_taped or any(_is_negated(out) for out in outs.values())):
+        return memory.run(op, values, outs)
+    if outs:
+        return _write(op, values, outs, is_watched)
+    return _new_results(op, values, is_watched)
+
+
+def _checked_tensors(function: str, values: Values, outs: Values) -> list[torch.Tensor]:
+    tensors = []
+    for name, value in (*values.items(), *outs.items()):
+        if isinstance(value, torch.Tensor):
+            memory.check_tensor(function, name, value)
+            tensors.append(value)
+        elif isinstance(value, Tensor):  # Neither tape could follow the other's.
+            raise TypeError(
+                f"{function}: {name} is a nonlin.Tensor, beside a torch.Tensor; expected one kind, "
+                "so convert one with nonlin.from_dlpack() or torch.from_dlpack()"
+            )
+    return tensors
+
+
+def _natively(op: Op, values: Values) -> torch.Tensor:
+    """Only the gradient of a loss for its target calls these, and it only multiplies."""
+    x, *others = (memory.as_tensor(op.function, name, value) for name, value in values.items())
+    if isinstance(op, Reshape):
+        return x.reshape(op.shape)
+    return x * (op.factor if isinstance(op, Scale) else others[0])
+
+
+def _new_results(op: Op, values: Values, is_watched: bool) -> dict[str, Any]:
+    values = second_order.fenced(op, values)
+    if is_watched:
+        results = custom_op.run(op, values)
+    else:
+        described, tensors = autograd.split(op, values)
+        results = autograd.Nonlin.apply(described, *tensors)
+    return dict(zip(result_names(op), results, strict=True))
+
+
+def _write(op: Op, values: Values, outs: Values, is_watched: bool) -> dict[str, Any]:
+    """PyTorch's copy_() and add_() enter the write into autograd or the graph."""
+    to_save = _to_save(custom_op.specialized(op) if is_watched else op, values)
+    x = values.get("x")
+    is_in_place = len(values) == 1 and x is outs.get(OUT) and "x" not in to_save
+    # Autograd refuses some views, and would do so only after the write.
+    if is_in_place and not (is_watched or outs[OUT]._is_view() or outs[OUT].is_neg()):
+        return {OUT: autograd.NonlinInPlace.apply(autograd.split(op, values)[0], x)[0]}
+
+    kept = {
+        name: _preserved(op.function, name, value, outs.values(), is_watched)
+        for name, value in values.items()
+        if name in to_save
+    }
+    results = _new_results(op, {**values, **kept}, is_watched)
+    for name, out in outs.items():
+        _check_fits(op, name, out, results[name], is_watched)
+    for name, out in outs.items():
+        if isinstance(op, bilinear.Backward):
+            out.add_(results[name])
+        else:
+            out.copy_(results[name])
+    return {**results, **outs}
+
+
+def _to_save(op: Op, values: Values) -> Collection[str]:
+    described, tensors = autograd.split(op, values)
+    need = described.need(tensors) if torch.is_grad_enabled() else []
+    return second_order.saves(op, values, need) if need else ()
+
+
+def _preserved(
+    function: str, name: str, value: Any, outs: Collection[torch.Tensor], is_watched: bool
+) -> Any:
+    """A value that the backward needs, or a copy if it shares memory or a version with an out."""
+    array = value
+    if isinstance(value, torch.Tensor):
+        if is_watched:
+            # The compiler may drop a clone, and then save an input that its graph overwrites.
+            is_written = any(_base(value) is _base(out) for out in outs)
+            return identity(value) if is_written else value.clone()
+        if any(torch._C._is_alias_of(value, out) for out in outs):
+            return value.clone()
+        array = memory.array_of(function, name, value)
+    elif is_watched or not isinstance(value, np.ndarray):
+        return value
+    if any(may_overlap(array, memory.array_of(function, OUT, out)) for out in outs):
+        return memory.as_tensor(function, name, value).clone()
+    return value
+
+
+def _base(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def _is_negated(out: object) -> bool:
+    return isinstance(out, torch.Tensor) and out.is_neg()
+
+
+def _check_writable(op: Op, name: str, out: object, *, by_torch: bool) -> None:
+    """A breach of PyTorch's own rules is a RuntimeError, as it is there."""
+    subject = f"{op.function}: {out_name(name)}"
+    if not isinstance(out, torch.Tensor):
+        if by_torch:
+            raise TypeError(
+                f"{subject} is a {type(out).__name__}, which autograd and the compiler "
+                "cannot follow; expected a tensor"
+            )
+        return
+    if torch.is_grad_enabled() and out.requires_grad and _base(out).is_leaf:
+        raise RuntimeError(
+            f"{subject} is a leaf that requires a gradient, or a view of one, and so "
+            "cannot be written in place; expected another tensor, or torch.no_grad()"
+        )
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError(
+            f"{subject} is an inference tensor, and so cannot be written outside "
+            "inference mode; expected its clone()"
+        )
+
+
+def _check_fits(op: Op, name: str, out: torch.Tensor, result: torch.Tensor, watched: bool) -> None:
+    """copy_() would convert, broadcast and move."""
+    subject = f"{op.function}: {out_name(name)}"
+    for error, what in ((TypeError, "dtype"), (ValueError, "shape"), (BackendError, "device")):
+        if (found := getattr(out, what)) != (wanted := getattr(result, what)):
+            raise error(f"{subject} has {what} {found}; expected the result's, {wanted}")
+    if not watched and overlaps_itself(memory.array_of(op.function, name, out)):
+        raise ValueError(f"{subject} overlaps itself; expected memory of its own for each element")

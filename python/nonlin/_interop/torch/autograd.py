@@ -1,0 +1,86 @@
+"""An op as a node of PyTorch's autograd."""
+
+# mypy: disable-error-code="misc"
+
+from collections.abc import Sequence
+from contextvars import copy_context
+from typing import Any, NamedTuple
+
+import torch
+
+from nonlin import _core
+from nonlin._interop.torch import memory, second_order
+from nonlin._interop.torch.results import result_names
+from nonlin._ops.op import OUT, Op, Values
+
+Tensors = Sequence[torch.Tensor]
+
+
+class Call(NamedTuple):
+    """All of a call but its tensors, which autograd has to be given one by one."""
+
+    op: Op
+    #: Of the tensors.
+    names: Sequence[str]
+    others: Values
+
+    def values(self, tensors: Tensors) -> dict[str, Any]:
+        return dict(zip(self.names, tensors, strict=True), **self.others)
+
+    def need(self, tensors: Tensors) -> list[str]:
+        return [name for name, t in zip(self.names, tensors, strict=True) if t.requires_grad]
+
+
+def split(op: Op, values: Values) -> tuple[Call, list[torch.Tensor]]:
+    tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
+    others = {name: value for name, value in values.items() if name not in tensors}
+    return Call(op, tuple(tensors), others), list(tensors.values())
+
+
+def remember(ctx: Any, call: Call, tensors: Tensors, results: Tensors) -> None:
+    values, ctx.need = call.values(tensors), call.need(tensors)
+    to_save = second_order.saves(call.op, values, ctx.need)
+    saved = {name: results[0] if name == OUT else values[name] for name in to_save}
+    ctx.saved, saved_tensors = split(call.op, saved)
+    ctx.save_for_backward(*saved_tensors)
+    ctx.set_materialize_grads(False)
+    ctx.names, ctx.backend = call.names, _core.backend_choice.get()
+
+
+def gradients(ctx: Any, incoming: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+    """One for each tensor of the call. Autograd undoes broadcasting and promotion."""
+    op = ctx.saved.op
+    found: Values = {}
+    given = {n: dy for n, dy in zip(result_names(op), incoming, strict=True) if dy is not None}
+    if given:
+        # A GPU's backward runs on another thread, which has not seen use_backend().
+        context = copy_context()
+        context.run(_core.backend_choice.set, ctx.backend)
+        saved = ctx.saved.values(ctx.saved_tensors)
+        found = context.run(second_order.gradients, op, given, saved, ctx.need)
+    return [found.get(name) for name in ctx.names]
+
+
+class Nonlin(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        by_name = memory.run(call.op, call.values(tensors), {})
+        results = tuple([by_name[name] for name in result_names(call.op)])
+        remember(ctx, call, tensors, results)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, *gradients(ctx, incoming)
+
+
+class NonlinInPlace(Nonlin):
+    """For an op that takes x alone, and does not save it."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        (x,) = tensors
+        memory.run(call.op, {"x": x}, {OUT: x})
+        ctx.mark_dirty(x)
+        remember(ctx, call, tensors, tensors)
+        return tensors

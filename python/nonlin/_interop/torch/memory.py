@@ -1,0 +1,102 @@
+"""PyTorch's tensors as arrays and back, without a copy, and an op run on them."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from nonlin import _core
+from nonlin._array.remote import RemoteArray
+from nonlin._array.types import Array, DType, real_array
+from nonlin._core import BackendError
+from nonlin._device.device import HOST, Device
+from nonlin._device.dlpack import bfloat16
+from nonlin._device.gpu import Gpu
+from nonlin._interop.checks import check_real
+from nonlin._ops.op import Op, Values
+
+_NUMPY_TYPES: dict[torch.dtype, DType] = {
+    getattr(torch, dtype.name): np.dtype(dtype.name) for dtype in map(np.dtype, "?bhiqBHIQefd")
+}
+
+
+def check_tensor(function: str, name: str, tensor: torch.Tensor) -> None:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        found = "is nested" if tensor.is_nested else f"has the layout {tensor.layout}"
+        raise TypeError(f"{function}: {name} {found}; expected a dense tensor")
+    if tensor.dtype is torch.bfloat16:
+        bfloat16(function)
+    elif tensor.dtype not in _NUMPY_TYPES:
+        check_real(function, name, tensor.dtype)
+    if not (tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)):
+        raise BackendError(
+            f"{function}: {name} is on the device {tensor.device}; expected the CPU or an NVIDIA "
+            "GPU, so move it there"
+        )
+
+
+def array_of(function: str, name: str, tensor: torch.Tensor) -> Array:
+    """Not by numpy(), after which the tensor's storage could never be resized."""
+    if tensor.is_neg() or tensor._is_zerotensor():  # Its memory does not hold its values.
+        tensor = tensor.clone()
+    dtype = _NUMPY_TYPES.get(tensor.dtype) or bfloat16(function)
+    address, item_size = tensor.data_ptr(), dtype.itemsize
+    if address == tensor.storage_offset() * item_size and tensor.numel():
+        raise ValueError(f"{function}: {name} has had its storage freed; expected one with data")
+    strides = [step * item_size for step in tensor.stride()]
+    if tensor.is_cpu:
+        return _core.array_at(tensor, address, tensor.shape, strides, dtype, True)
+    return RemoteArray.at(str(tensor.device), tensor, address, tensor.shape, strides, dtype)
+
+
+def tensor_of(result: Array) -> torch.Tensor:
+    """Of a new array. It is no view to autograd, which would forbid changing it in place."""
+    if isinstance(result, RemoteArray):
+        memory: torch.Tensor = result.owner
+        steps = [stride // result.dtype.itemsize for stride in result.strides]
+        tensor = memory.new_empty(0, dtype=getattr(torch, result.dtype.name))
+        return tensor.set_(memory.untyped_storage(), 0, result.shape, steps)
+    if result.dtype.kind == "V":
+        return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(result)
+
+
+def as_tensor(function: str, name: str, value: object) -> torch.Tensor:
+    """For PyTorch's own operators. A list or an array is copied, as it may have any layout."""
+    if isinstance(value, torch.Tensor):
+        return value
+    array = np.asarray(real_array(function, name, value))
+    return tensor_of(array.astype(array.dtype.newbyteorder("="), order="C"))
+
+
+def allocate(device: torch.device, size: int) -> tuple[torch.Tensor, int]:
+    memory = torch.empty(size, dtype=torch.uint8, device=device)
+    return memory, memory.data_ptr()
+
+
+def device_for(values: Iterable[object]) -> Device:
+    """The device itself refuses what lies elsewhere."""
+    for value in values:
+        if isinstance(value, torch.Tensor) and not value.is_cpu:
+            stream = torch.cuda.current_stream(value.device).cuda_stream
+            return Gpu(value.device.index, stream, functools.partial(allocate, value.device))
+    return HOST
+
+
+def run(op: Op, values: Values, outs: Values) -> dict[str, Any]:
+    """Below autograd, which learns only that the tensors among `outs` have changed."""
+    device = device_for((*outs.values(), *values.values()))
+    results = op.run(device, _arrays(op.function, values), _arrays(op.function, outs))
+    for out in outs.values():
+        if isinstance(out, torch.Tensor):
+            torch.autograd.graph.increment_version(out)
+    return {name: outs[name] if name in outs else tensor_of(a) for name, a in results.items()}
+
+
+def _arrays(function: str, values: Values) -> dict[str, Any]:
+    return {
+        name: array_of(function, name, value) if isinstance(value, torch.Tensor) else value
+        for name, value in values.items()
+    }

@@ -1,1 +1,0 @@
-"""One adapter for each kind of array, as _dispatch.py describes."""

@@ -1,0 +1,62 @@
+"""What the declaration of an activation says, and how a call's parameters are bound to it."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from nonlin._array.parameters import real_parameter
+from nonlin._array.types import DType
+from nonlin._ops.elementwise import Recipe
+from nonlin._runtime.arguments import choice
+
+Saves = Literal["x", "y"] | None
+Bound = Annotated[float, "may be infinite"]
+
+
+class Declaration:
+    """Made from a function that maps the rounded parameters to a Recipe, or raises ValueError.
+
+    Its name, docstring and defaults are the activation's. A parameter's annotation is `float`,
+    `Bound` or a `Literal` of strings.
+    """
+
+    def __init__(self, choose: Callable[..., Recipe], saves: Saves) -> None:
+        self.name = choose.__name__
+        self.doc = inspect.cleandoc(choose.__doc__ or "")
+        self.saves = saves
+        self._choose = choose
+        parameters = inspect.signature(choose).parameters
+        self.defaults = {name: parameter.default for name, parameter in parameters.items()}
+        self._kinds = {name: parameter.annotation for name, parameter in parameters.items()}
+
+    def named(
+        self, function: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """The parameters that a call gives, by name."""
+        given = dict(zip(self.defaults, args, strict=False))
+        expected = f"expected {'only ' + ', '.join(self.defaults) if self.defaults else 'none'}"
+        if len(args) > len(given):
+            raise TypeError(f"{function}: got {len(args)} parameters by position; {expected}")
+        for name in kwargs:
+            if name not in self.defaults:
+                raise TypeError(f"{function}: got the unknown parameter {name!r}; {expected}")
+            if name in given:
+                raise TypeError(f"{function}: got {name} by position and by name; expected it once")
+        return {**given, **kwargs}
+
+    def checked(self, function: str, params: Mapping[str, Any], compute: DType) -> dict[str, Any]:
+        """Each parameter, as the kernel will see it."""
+        return {name: self._check(function, name, value, compute) for name, value in params.items()}
+
+    def recipe(self, function: str, params: Mapping[str, Any], compute: DType) -> Recipe:
+        checked = self.checked(function, params, compute)
+        try:
+            return self._choose(**checked)
+        except ValueError as error:
+            raise ValueError(f"{function}: {error}") from None
+
+    def _check(self, function: str, name: str, value: object, compute: DType) -> float | str:
+        kind = self._kinds[name]
+        if get_origin(kind) is not Literal:
+            return real_parameter(function, name, value, compute, may_be_infinite=kind is Bound)
+        return choice(function, name, value, get_args(kind))

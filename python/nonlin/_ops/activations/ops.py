@@ -1,0 +1,110 @@
+"""An activation's value and its two derivatives, as ops."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from nonlin._array.shapes import broadcast_together, check_broadcast
+from nonlin._array.types import FLOAT64, Array, DType
+from nonlin._core import Pass
+from nonlin._device.device import Device
+from nonlin._ops import elementwise
+from nonlin._ops.activations.declaration import Saves
+from nonlin._ops.dispatch import apply, call
+from nonlin._ops.elementwise import Recipe
+from nonlin._ops.op import OUT, Op, Values
+
+if TYPE_CHECKING:
+    from nonlin._ops.activations.activation import Activation
+
+
+@dataclass
+class Elementwise(Op):
+    function: str
+    activation: "Activation"
+    params: dict[str, Any]
+
+    def recipe(self, dtype: DType) -> Recipe:
+        return self.activation._recipe(self.function, dtype, (), self.params)
+
+
+class Forward(Elementwise):
+    """Takes x."""
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        arrays, dtype = device.arrays(self.function, values)
+        kernel, x = self.recipe(dtype).kernel(Pass.forward), arrays["x"]
+        return {OUT: elementwise.run(device, self.function, kernel, (x,), x, dtype, outs.get(OUT))}
+
+    def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
+        if self.recipe(FLOAT64).slope is not None:
+            return ()
+        return (OUT,) if self.activation.saves == "y" else ("x",)
+
+    def gradients(self, dy: Any, saved: Values, need: Collection[str]) -> dict[str, Any]:
+        op = Backward(f"{self.function}.backward", self.activation, self.params)
+        given = {"y": saved[OUT]} if OUT in saved else saved
+        return {"x": apply(op, {"dy": dy, **given})}
+
+
+class Backward(Elementwise):
+    """Takes dy, and x or y or neither."""
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        return {OUT: _Derivatives(self, device, values).first("dy", outs.get(OUT))}
+
+    def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
+        return [name for name in values if name != "dy" or set(need) != {"dy"}]
+
+    def gradients(self, dy: Any, saved: Values, need: Collection[str]) -> dict[str, Any]:
+        if "dy" not in saved:
+            return {"dy": apply(self, {"dy": dy, **saved})}
+        op = DoubleBackward(self.function, self.activation, self.params)
+        results = call(op, {"ddx": dy, **saved}, {})
+        return {name: results["ddy" if name == "dy" else "d2"] for name in need}
+
+
+class DoubleBackward(Elementwise):
+    """Takes ddx, dy, and x or y or neither. Gives ddy and d2."""
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        derivatives = _Derivatives(self, device, values)
+        return {"ddy": derivatives.first("ddx"), "d2": derivatives.second()}
+
+
+class _Derivatives:
+    """The checked arguments of a call to `backward` or `double_backward`."""
+
+    def __init__(self, op: Elementwise, device: Device, values: Values) -> None:
+        self._device, self._function = device, op.function
+        saved: Saves = "x" if "x" in values else "y" if "y" in values else None
+        self._arrays, self._dtype = device.arrays(op.function, values)
+        self._recipe = op.recipe(self._dtype)
+        self._from_y = saved == "y"
+
+        if not op.activation._suffices(saved, self._recipe):
+            got = "only y" if saved else "no x"
+            expected = "x or y" if op.activation.saves == "y" else "x"
+            raise TypeError(f"{op.function}: got {got}; expected {expected}")
+        if saved:
+            self._like = self._arrays[saved]
+            for name, array in self._arrays.items():
+                if array.shape != self._like.shape:
+                    check_broadcast(op.function, name, array.shape, saved, self._like.shape)
+        else:
+            self._like = broadcast_together(op.function, self._arrays)
+
+    def first(self, gradient: str, out: object = None) -> Array:
+        return self._run(Pass.first_from_y if self._from_y else Pass.first, [gradient], out)
+
+    def second(self) -> Array:
+        return self._run(Pass.second_from_y if self._from_y else Pass.second, ["dy", "ddx"], None)
+
+    def _run(self, which: Pass, gradients: list[str], out: object) -> Array:
+        inputs = (self._like, *(self._arrays[name] for name in gradients))
+        if self._recipe.slope is not None:
+            inputs = inputs[-1:]
+        kernel = self._recipe.kernel(which)
+        return elementwise.run(
+            self._device, self._function, kernel, inputs, self._like, self._dtype, out
+        )

@@ -1,0 +1,149 @@
+"""The operators, sums and products of Tensors, as ops."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from nonlin._array.axes import Axis, outermost_first, row_axes
+from nonlin._array.shapes import Shape, broadcast_together
+from nonlin._array.types import Array
+from nonlin._core import Kernel, Pass
+from nonlin._device.device import Device
+from nonlin._ops.dispatch import apply
+from nonlin._ops.moves import Reshape, Spread, Transpose
+from nonlin._ops.op import OUT, Op, Values
+from nonlin._runtime.arguments import flag
+
+MOST_IN_BLAS = 2**31 - 1  # It counts in 32 bits.
+
+
+@dataclass
+class Binary(Op):
+    """Takes a and b."""
+
+    function: Literal["add", "subtract", "multiply", "divide"]
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        arrays, dtype = device.arrays(self.function, values)
+        a, b = arrays["a"], arrays["b"]
+        if a.shape == b.shape or b.ndim == 0:
+            like = a
+        else:
+            like = broadcast_together(self.function, arrays)
+            like = b if b.shape == like.shape else like
+        result = device.empty_like(like, dtype)
+        device.own_backend.elementwise(Kernel(self.function, (), Pass.binary), (a, b), result)
+        return {OUT: result}
+
+    def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
+        if self.function == "multiply":
+            return [_OTHER[name] for name in need]
+        if self.function == "divide":
+            return ("b", OUT) if "b" in need else ("b",)
+        return ()
+
+    def gradients(self, dy: Any, saved: Values, need: Collection[str]) -> dict[str, Any]:
+        if self.function == "multiply":
+            return {name: multiply(dy, saved[_OTHER[name]]) for name in need}
+        if self.function == "divide":
+            dy = apply(self, {"a": dy, "b": saved["b"]})
+        if self.function == "add" or "b" not in need:
+            return dict.fromkeys(need, dy)
+        return {"a": dy, "b": negate(multiply(dy, saved[OUT]) if saved else dy)}
+
+
+_OTHER = {"a": "b", "b": "a"}
+
+
+def multiply(a: Any, b: Any) -> Any:
+    return apply(Binary("multiply"), {"a": a, "b": b})
+
+
+def negate(x: Any) -> Any:
+    return multiply(x, -1.0)
+
+
+@dataclass
+class Sum(Op):
+    """Takes x, of this shape."""
+
+    function: Literal["sum", "mean"]
+    shape: Shape
+    axis: Axis
+    keepdims: bool
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        arrays, dtype = device.arrays(self.function, values)
+        x, axes = arrays["x"], self._axes()
+        others = [axis for axis in range(x.ndim) if axis not in axes]
+        keeps = flag(self.function, "keepdims", self.keepdims)
+        result = device.empty(self._kept_shape() if keeps else [x.shape[i] for i in others], dtype)
+        rows = x.transpose(others + outermost_first(x.strides, axes))
+        device.own_backend.sum(len(axes), self._divisor(), rows, result)
+        return {OUT: result}
+
+    def gradients(self, dy: Any, saved: Values, need: Collection[str]) -> dict[str, Any]:
+        if self.function == "mean":
+            # A count may be too large for a 16-bit type, which a parameter is not rounded to.
+            dy = apply(Scale(1 / max(self._divisor(), 1)), {"x": dy})
+        kept = apply(Reshape(self._kept_shape()), {"x": dy})
+        return {"x": apply(Spread(self.shape), {"x": kept})}
+
+    def _axes(self) -> tuple[int, ...]:
+        return row_axes(self.function, self.axis, len(self.shape), coerce=False)
+
+    def _kept_shape(self) -> Shape:
+        axes = self._axes()
+        return tuple(1 if axis in axes else length for axis, length in enumerate(self.shape))
+
+    def _divisor(self) -> int:
+        return math.prod(self.shape[i] for i in self._axes()) if self.function == "mean" else 1
+
+
+@dataclass
+class Scale(Op):
+    """Takes x. The factor is rounded to the compute type, and not to that of x."""
+
+    factor: float
+    function = "scale"
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        arrays, dtype = device.arrays(self.function, values)
+        result = device.empty_like(arrays["x"], dtype)
+        kernel = Kernel("scale", (self.factor,), Pass.forward)
+        device.own_backend.elementwise(kernel, (arrays["x"],), result)
+        return {OUT: result}
+
+    def gradients(self, dy: Any, saved: Values, need: Collection[str]) -> dict[str, Any]:
+        return {"x": apply(self, {"x": dy})}
+
+
+class Matmul(Op):
+    """Takes a and b."""
+
+    function = "matmul"
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        arrays, dtype = device.arrays(self.function, values)
+        a, b = arrays["a"], arrays["b"]
+        fit = a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0]
+        if not fit or max(a.shape + b.shape) > MOST_IN_BLAS:
+            raise ValueError(
+                f"{self.function}: the shapes are {a.shape} and {b.shape}; "
+                "expected (M, K) and (K, N), each length below 2^31"
+            )
+        device.load_blas()
+        result = device.empty((a.shape[0], b.shape[1]), dtype)
+        device.own_backend.matmul(a, b, result)
+        return {OUT: result}
+
+    def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
+        return [_OTHER[name] for name in need]
+
+    def gradients(self, dy: Any, saved: Values, need: Collection[str]) -> dict[str, Any]:
+        return {
+            name: apply(self, {name: dy, other: apply(Transpose(), {"x": saved[other]})})
+            for name, other in _OTHER.items()
+            if name in need
+        }

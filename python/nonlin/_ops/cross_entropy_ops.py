@@ -1,0 +1,197 @@
+"""Cross-entropy and its gradient, as ops."""
+
+import functools
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nonlin import _core
+from nonlin._array.axes import checked_axis, rows_last
+from nonlin._array.parameters import real_parameter
+from nonlin._array.shapes import Shape, broadcast_like
+from nonlin._array.types import Array, compute_type, result_type, rounded_number
+from nonlin._device.device import Device
+from nonlin._ops import softmax
+from nonlin._ops.arithmetic import Scale, multiply
+from nonlin._ops.dispatch import apply
+from nonlin._ops.moves import Reshape
+from nonlin._ops.op import OUT, Op, Values
+from nonlin._runtime.arguments import choice, integer
+
+Reduction = Literal["mean", "sum", "none"]
+_INT64 = np.iinfo(np.int64)
+
+
+@dataclass
+class Loss(Op):
+    function: str
+    axis: int
+    ignore_index: int
+    label_smoothing: float
+    reduction: Reduction
+
+
+class Forward(Loss):
+    """Takes logits, target and perhaps weight."""
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        call = _Call(self, device, values)
+        loss = call.new_loss()
+        call.run(loss, None, None)
+        return {OUT: loss}
+
+    def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
+        if "weight" in need:
+            raise ValueError(
+                f"{self.function}: weight requires a gradient, which class weights do not get; "
+                "expected its detach()"
+            )
+        return [name for name in values if name != "target" or "logits" in need]
+
+    def gradients(self, dy: Any, saved: Values, need: Collection[str]) -> dict[str, Any]:
+        gradients = {"target": self._target_gradient(dy, saved)} if "target" in need else {}
+        if "logits" in need:
+            op = replace(Backward(**vars(self)), function=f"{self.function}.backward")
+            gradients["logits"] = apply(op, {"dloss": dy, **saved})
+        return gradients
+
+    def _target_gradient(self, dloss: Any, saved: Values) -> Any:
+        log_softmax = softmax.Forward(self.function, "log", self.axis, False, False)
+        gradient = apply(log_softmax, {"x": saved["logits"]})
+        shape = tuple(gradient.shape)
+        axis = self.axis % len(shape)
+        rows_shape = shape[:axis] + shape[axis + 1 :]
+        if "weight" in saved:
+            along = (shape[axis],) + (1,) * (len(shape) - axis - 1)
+            gradient = multiply(gradient, apply(Reshape(along, along[:1]), {"x": saved["weight"]}))
+        if self.reduction == "none":
+            dloss = apply(Reshape((*shape[:axis], 1, *shape[axis + 1 :]), rows_shape), {"x": dloss})
+        rows = math.prod(rows_shape) if self.reduction == "mean" else 1
+        factor = (float(self.label_smoothing) - 1) / max(rows, 1)
+        return apply(Scale(factor), {"x": multiply(gradient, dloss)})
+
+
+class ValueAndGrad(Forward):
+    """Gives dlogits as well."""
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        call = _Call(self, device, values)
+        loss, dlogits = call.new_loss(), call.new_gradient()
+        call.run(loss, call.checked_dloss(1.0), dlogits)
+        return {OUT: loss, "dlogits": dlogits}
+
+
+class Backward(Loss):
+    """Takes dloss and the forward's values."""
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        call = _Call(self, device, values)
+        dloss, dlogits = call.checked_dloss(values["dloss"]), call.new_gradient()
+        call.run(None, dloss, dlogits)
+        return {OUT: dlogits}
+
+
+class _Call:
+    """A call's checked arguments."""
+
+    def __init__(self, op: Loss, device: Device, values: Values) -> None:
+        self._device = device
+        self._function = function = op.function
+        self._logits = device.array(function, "logits", values["logits"])
+        self._dtype = result_type(self._logits)
+        shape = self._logits.shape
+        self._axis = checked_axis(function, op.axis, len(shape))
+        self._rows_shape = shape[: self._axis] + shape[self._axis + 1 :]
+        self._classes = shape[self._axis]
+        self._reduction = choice(function, "reduction", op.reduction, ("mean", "sum", "none"))
+        self._loss_shape: Shape = self._rows_shape if self._reduction == "none" else ()
+        self._ignore_index = integer(
+            function, "ignore_index", op.ignore_index, _INT64.min, _INT64.max - 1
+        )
+        self._target = self._checked_target(device.array(function, "target", values["target"]))
+
+        self._smoothing = real_parameter(
+            function, "label_smoothing", op.label_smoothing, compute_type(self._dtype)
+        )
+        if not 0 <= self._smoothing <= 1:
+            raise ValueError(
+                f"{function}: label_smoothing is {op.label_smoothing}; expected 0 to 1"
+            )
+        self._weight = None
+        if "weight" in values:
+            self._weight = device.array(function, "weight", values["weight"])
+            if self._weight.shape != (self._classes,):
+                raise ValueError(
+                    f"{function}: weight has shape {self._weight.shape}; "
+                    f"expected one for each class, ({self._classes},)"
+                )
+
+    def checked_dloss(self, dloss: Any) -> Array:
+        if type(dloss) in (int, bool):
+            dloss = rounded_number(self._function, "dloss", dloss, self._dtype)
+        array = self._device.array(self._function, "dloss", dloss)
+        return broadcast_like(self._function, "dloss", array, "the loss", self._loss_shape)
+
+    def new_loss(self) -> Array:
+        return self._device.empty(self._loss_shape, self._dtype)
+
+    def new_gradient(self) -> Array:
+        return self._device.empty_like(self._logits, self._dtype)
+
+    def run(self, loss: Array | None, dloss: Array | None, dlogits: Array | None) -> None:
+        order = rows_last(self._logits.strides, (self._axis,))
+        rows_order = [axis - (axis > self._axis) for axis in order[:-1]]
+
+        def ordered(array: Array) -> Array:
+            if array.ndim == 0:
+                return array
+            return array.transpose(order if array.ndim == len(order) else rows_order)
+
+        explain = functools.partial(bad_label, self._function, self._classes, self._ignore_index)
+        with self._device.checking_labels(self._target, explain):
+            self._device.backend(self._function).cross_entropy(
+                ordered(self._logits),
+                ordered(self._target),
+                self._weight,
+                self._ignore_index,
+                self._smoothing,
+                _core.Reduction[self._reduction],
+                *(None if array is None else ordered(array) for array in (loss, dloss, dlogits)),
+            )
+
+    def _checked_target(self, target: Array) -> Array:
+        function = self._function
+        if target.shape == self._logits.shape:
+            if self._ignore_index >= 0:
+                raise ValueError(
+                    f"{function}: ignore_index is {self._ignore_index}, but target holds "
+                    "probabilities; expected labels"
+                )
+            return target
+        if target.shape != self._rows_shape:
+            raise ValueError(
+                f"{function}: target has shape {target.shape}; expected {self._rows_shape} for "
+                f"labels, or {self._logits.shape} for probabilities"
+            )
+        if target.size == 0:  # An empty list has no type.
+            return self._device.empty(target.shape, np.dtype(np.int64))
+        if target.dtype.kind not in "iu":
+            raise TypeError(f"{function}: target has dtype {target.dtype}; expected integer labels")
+        return target
+
+
+def bad_label(
+    function: str, classes: int, ignore_index: int, labels: NDArray[Any], origin: Any = 0
+) -> ValueError:
+    """`origin` is where the labels start, if they are a block of a larger array."""
+    bad = ((labels < 0) | (labels >= classes)) & (labels != ignore_index)
+    position = tuple(int(i) for i in np.unravel_index(np.argmax(bad), labels.shape))
+    index = np.add(position, origin).tolist()
+    return ValueError(
+        f"{function}: target{index or ''} is {labels[position]}; expected a "
+        f"label from 0 to {classes - 1}, or ignore_index ({ignore_index})"
+    )

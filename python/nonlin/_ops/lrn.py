@@ -1,0 +1,153 @@
+"""Local response normalization."""
+
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from nonlin._array.axes import checked_axis, outermost_first
+from nonlin._array.parameters import real_parameter
+from nonlin._array.shapes import Shape, broadcast_like
+from nonlin._array.types import Array, compute_type
+from nonlin._device.device import Device
+from nonlin._device.outputs import apart, result_array
+from nonlin._ops.dispatch import apply
+from nonlin._ops.layer import Layer
+from nonlin._ops.op import OUT, Op, Values
+from nonlin._runtime.arguments import choice, integer
+
+Mode = Literal["across", "within"]
+
+
+class Lrn(Layer):
+    """x / (k + alpha / n * (the sum of x^2 over a window))^beta.
+
+    The window starts `pad_before` places before the element, (size - 1) // 2 by default, and is cut
+    at the edges. With mode="across" it runs along `axis`, and n = size. With "within" it covers the
+    two axes of a 4-d array that are neither 0 nor `axis`, and n = size^2.
+    """
+
+    def __call__(
+        self,
+        x: Any,
+        size: int = 5,
+        alpha: float = 1e-4,
+        beta: float = 0.75,
+        k: float = 1.0,
+        *,
+        axis: int = 1,
+        mode: Mode = "across",
+        pad_before: int | None = None,
+        out: Any = None,
+    ) -> Any:
+        op = Forward(self.__name__, size, alpha, beta, k, axis, mode, pad_before)
+        return apply(op, {"x": x}, out)
+
+    def backward(
+        self,
+        dy: Any,
+        x: Any,
+        size: int = 5,
+        alpha: float = 1e-4,
+        beta: float = 0.75,
+        k: float = 1.0,
+        *,
+        axis: int = 1,
+        mode: Mode = "across",
+        pad_before: int | None = None,
+        out: Any = None,
+    ) -> Any:
+        """The gradient for `x`, to whose shape `dy` broadcasts."""
+        op = Backward(f"{self.__name__}.backward", size, alpha, beta, k, axis, mode, pad_before)
+        return apply(op, {"dy": dy, "x": x}, out)
+
+
+@dataclass
+class OverWindows(Op):
+    function: str
+    size: int
+    alpha: float
+    beta: float
+    k: float
+    axis: int
+    mode: Mode
+    pad_before: int | None
+
+    def window_axes(self, shape: Shape) -> list[int]:
+        function, axis = self.function, self.axis
+        if choice(function, "mode", self.mode, ("across", "within")) == "across":
+            return [checked_axis(function, axis, len(shape))]
+        if len(shape) != 4:
+            raise ValueError(f"{function}: x has shape {shape}; expected 4 axes for mode='within'")
+        channels = checked_axis(function, axis, len(shape))
+        if channels == 0:
+            raise ValueError(
+                f"{function}: axis is {axis}, the batch; expected another for mode='within'"
+            )
+        return [other for other in (1, 2, 3) if other != channels]
+
+    def reach(self) -> tuple[int, int]:
+        """How many places the window covers before an element, and after it."""
+        size = integer(self.function, "size", self.size, 1, sys.maxsize)
+        before = (size - 1) // 2 if self.pad_before is None else self.pad_before
+        before = integer(self.function, "pad_before", before, 0, size - 1)
+        return before, size - 1 - before
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        function = self.function
+        arrays, dtype = device.arrays(function, values)
+        x, dy = arrays["x"], arrays.get("dy")
+        if dy is not None:
+            dy = broadcast_like(function, "dy", dy, "x", x.shape)
+        window_axes = self.window_axes(x.shape)
+        before, after = self.reach()
+        alpha, beta, k = (
+            real_parameter(function, name, getattr(self, name), compute_type(dtype))
+            for name in ("alpha", "beta", "k")
+        )
+        for name, value in (("alpha", alpha), ("k", k)):
+            if value < 0:
+                raise ValueError(f"{function}: {name} is {value:g}; expected 0 or more")
+
+        # Memory order, but with the window's axes together, where the inner one of them is.
+        order = outermost_first(x.strides, range(x.ndim))
+        *outer, inner = sorted(window_axes, key=order.index)
+        order = [axis for axis in order if axis not in outer]
+        first = order.index(inner)
+        order[first:first] = outer
+
+        backend = device.backend(function)
+        result = result_array(device, function, outs.get(OUT), x, dtype)
+        if outs:
+            x, dy = apart(device, x, result), None if dy is None else apart(device, dy, result)
+        backend.lrn(
+            first,
+            len(window_axes),
+            before,
+            after,
+            k,
+            alpha / (before + 1 + after) ** len(window_axes),
+            beta,
+            x.transpose(order),
+            None if dy is None else dy.transpose(order),
+            result.transpose(order),
+        )
+        return {OUT: result}
+
+
+class Forward(OverWindows):
+    """Takes x."""
+
+    def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
+        return ("x",)
+
+    def gradients(self, dy: Any, saved: Values, need: Collection[str]) -> dict[str, Any]:
+        op = replace(Backward(**vars(self)), function=f"{self.function}.backward")
+        return {"x": apply(op, {"dy": dy, **saved})}
+
+
+class Backward(OverWindows):
+    """Takes dy and x."""
+
+
+lrn = Lrn("lrn")

@@ -1,0 +1,127 @@
+"""Ops that change where numbers lie, or their type, and compute nothing."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nonlin._array.layouts import broadcast_view, is_broadcast, owner_of
+from nonlin._array.shapes import Shape, check_broadcast
+from nonlin._array.types import Array, DType, is_float_type, real_array
+from nonlin._device.device import Device
+from nonlin._device.gpu import device_named, transfer
+from nonlin._device.outputs import checked_out, detached
+from nonlin._ops.dispatch import apply
+from nonlin._ops.op import OUT, Op, Values
+
+
+@dataclass
+class Reshape(Op):
+    """Takes x, which has the shape `before` if it is to have a gradient. A view if in C order."""
+
+    shape: Shape
+    before: Shape = ()
+    function = "reshape"
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        x = device.array(self.function, "x", values["x"])
+        return {OUT: device.in_c_order(x).reshape(self.shape)}
+
+    def gradients(self, dy: Any, saved: Values, need: Collection[str]) -> dict[str, Any]:
+        return {"x": apply(Reshape(self.before, self.shape), {"x": dy})}
+
+
+class Transpose(Op):
+    """Takes x, and reverses its axes."""
+
+    function = "T"
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        return {OUT: device.array(self.function, "x", values["x"]).transpose()}
+
+    def gradients(self, dy: Any, saved: Values, need: Collection[str]) -> dict[str, Any]:
+        return {"x": apply(self, {"x": dy})}
+
+
+@dataclass
+class Spread(Op):
+    """Takes x, and broadcasts it."""
+
+    shape: Shape
+    function = "broadcast"
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        return {OUT: broadcast_view(device.array(self.function, "x", values["x"]), self.shape)}
+
+
+class Separate(Op):
+    """Gives each of its values, in a copy unless it is writable and has memory of its own."""
+
+    function = "grad"
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        results, owners = {}, set()
+        for name, array in values.items():
+            is_own = (
+                array.flags.writeable
+                and not is_broadcast(array)
+                and id(owner_of(array)) not in owners
+            )
+            results[name] = array.transpose(range(array.ndim)) if is_own else device.copy(array)
+            owners.add(id(owner_of(array)))
+        return results
+
+
+@dataclass
+class Move(Op):
+    """Takes x, from one device to another."""
+
+    source: str
+    target: str
+    function = "to"
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        return {OUT: transfer(values["x"], device_named(self.target))}
+
+    def gradients(self, dy: Any, saved: Values, need: Collection[str]) -> dict[str, Any]:
+        return {"x": apply(Move(self.target, self.source), {"x": dy})}
+
+
+@dataclass
+class Copy(Op):
+    """Takes `value`, and gives it the shape of `like` and this type, in OUT or in a new array."""
+
+    function: str
+    dtype: DType
+    #: What messages call the value and the destination.
+    names: tuple[str, str] = ("value", "the tensor")
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        function, like, value = self.function, values["like"], values["value"]
+        if type(value) in (int, bool) and is_float_type(self.dtype):
+            value = device.arrays(function, {self.names[0]: value})[0][self.names[0]]
+        elif type(value) in (int, bool, list, tuple) and not is_float_type(self.dtype):
+            value = _exactly(real_array(function, self.names[0], value), self.dtype)
+        source = device.array(function, self.names[0], value)
+        if not is_float_type(self.dtype) and source.dtype.type is not self.dtype.type:
+            raise TypeError(
+                f"{function}: {self.names[0]} has dtype {source.dtype}; expected {self.dtype}, "
+                "since only a float type can be converted to"
+            )
+        check_broadcast(function, self.names[0], source.shape, self.names[1], like.shape)
+        if OUT in outs:
+            result = checked_out(device, function, outs[OUT], like.shape, self.dtype, self.names[1])
+            source = detached(device, source, result)
+        else:
+            result = device.empty_like(like, self.dtype)
+        device.own_backend.copy(source, result)
+        return {OUT: result}
+
+
+def _exactly(array: Array, dtype: DType) -> Array:
+    """Python's integers have no type of their own."""
+    given = np.asarray(array)
+    if is_float_type(given.dtype) or not np.array_equal(given.astype(dtype), given):
+        return given
+    return given.astype(dtype)

@@ -1,0 +1,142 @@
+"""softmax, log_softmax and softmax_passthrough."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from nonlin._array.axes import Axis, row_axes, rows_last
+from nonlin._array.shapes import broadcast_like
+from nonlin._array.types import Array, DType
+from nonlin._core import Pass
+from nonlin._device.device import Device
+from nonlin._device.outputs import detached, result_array
+from nonlin._ops import elementwise
+from nonlin._ops.dispatch import apply
+from nonlin._ops.layer import Layer
+from nonlin._ops.op import OUT, Op, Values
+from nonlin._runtime.arguments import flag
+
+Variant = Literal["plain", "log", "passthrough"]
+
+_ARGUMENTS_DOC = """
+
+`axis` is an integer, a tuple of them, or None for all. With `coerce`, a row is all the axes from
+`axis` on, as in ONNX up to opset 12. With `safe`, a row of nothing but -inf gives probabilities of
+0 and a gradient of 0, and not NaN.
+"""
+
+
+class Softmax(Layer):
+    def __init__(self, name: str, variant: Variant, doc: str) -> None:
+        super().__init__(name, doc + _ARGUMENTS_DOC)
+        self._variant = variant
+
+    def __call__(
+        self, x: Any, axis: Axis = -1, *, coerce: bool = False, safe: bool = False, out: Any = None
+    ) -> Any:
+        return apply(Forward(self.__name__, self._variant, axis, coerce, safe), {"x": x}, out)
+
+    def backward(
+        self,
+        dy: Any,
+        *,
+        y: Any,
+        axis: Axis = -1,
+        coerce: bool = False,
+        safe: bool = False,
+        out: Any = None,
+    ) -> Any:
+        """The gradient for x, from the forward's result `y`, to whose shape `dy` broadcasts."""
+        op = Backward(f"{self.__name__}.backward", self._variant, axis, coerce, safe)
+        return apply(op, {"dy": dy, "y": y}, out)
+
+
+class SoftmaxPassthrough(Softmax):
+    def backward(
+        self,
+        dy: Any,
+        *,
+        y: Any = None,
+        axis: Axis = -1,
+        coerce: bool = False,
+        safe: bool = False,
+        out: Any = None,
+    ) -> Any:
+        """A copy of `dy`, broadcast to the shape of `y` if that is given."""
+        op = Backward(f"{self.__name__}.backward", self._variant, axis, coerce, safe)
+        return apply(op, {"dy": dy} if y is None else {"dy": dy, "y": y}, out)
+
+
+@dataclass
+class AlongRows(Op):
+    function: str
+    variant: Variant
+    axis: Axis
+    coerce: bool
+    safe: bool
+
+    def axes(self, rank: int) -> tuple[int, ...]:
+        """Those that make a row. This checks all the arguments."""
+        flag(self.function, "safe", self.safe)
+        coerce = flag(self.function, "coerce", self.coerce)
+        return row_axes(self.function, self.axis, rank, coerce=coerce)
+
+    def _run(
+        self, device: Device, saved: Array, dy: Array | None, dtype: DType, out: object
+    ) -> Array:
+        axes = self.axes(saved.ndim)
+        order = rows_last(saved.strides, axes)
+        backend = device.backend(self.function)
+        result = result_array(device, self.function, out, saved, dtype)
+        if out is not None:
+            saved = detached(device, saved, result)
+            dy = None if dy is None else detached(device, dy, result)
+        backend.softmax(
+            self.variant == "log",
+            bool(self.safe),
+            len(axes),
+            saved.transpose(order),
+            None if dy is None else dy.transpose(order),
+            result.transpose(order),
+        )
+        return result
+
+
+class Forward(AlongRows):
+    """Takes x."""
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        arrays, dtype = device.arrays(self.function, values)
+        return {OUT: self._run(device, arrays["x"], None, dtype, outs.get(OUT))}
+
+    def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
+        return () if self.variant == "passthrough" else (OUT,)
+
+    def gradients(self, dy: Any, saved: Values, need: Collection[str]) -> dict[str, Any]:
+        if self.variant == "passthrough":
+            return {"x": dy}
+        op = Backward(f"{self.function}.backward", self.variant, self.axis, self.coerce, self.safe)
+        return {"x": apply(op, {"dy": dy, "y": saved[OUT]})}
+
+
+class Backward(AlongRows):
+    """Takes dy and y, which the passthrough can do without."""
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        arrays, dtype = device.arrays(self.function, values)
+        y, out = arrays.get("y", arrays["dy"]), outs.get(OUT)
+        dy = broadcast_like(self.function, "dy", arrays["dy"], "y", y.shape)
+        if self.variant != "passthrough":
+            return {OUT: self._run(device, y, dy, dtype, out)}
+        self.axes(y.ndim)
+        copy = elementwise.Recipe("identity").kernel(Pass.forward)
+        return {OUT: elementwise.run(device, self.function, copy, (dy,), y, dtype, out)}
+
+
+softmax = Softmax("softmax", "plain", "exp(x) / sum(exp(x)) over each row.")
+log_softmax = Softmax("log_softmax", "log", "x - log(sum(exp(x))) over each row.")
+softmax_passthrough = SoftmaxPassthrough(
+    "softmax_passthrough",
+    "passthrough",
+    "softmax, with a backward that copies dy: for a loss that gives dx.",
+)

@@ -1,0 +1,1 @@
+"""The process: its threads, its settings, and what can run in it."""

@@ -1,0 +1,39 @@
+"""The paths under which pickles find our functions and classes, wherever these move."""
+
+import pkgutil
+import sys
+from types import ModuleType
+
+#: For each module that a pickle of release 0.1.0 may name, what it had and where that is now.
+#: Only add to this. The classes of nonlin.torch._swap are stored too, and have not moved.
+_MOVED = {
+    "_activation": ["_ops.activations.activation:Activation"],
+    "_backends": ["_runtime.info:backends", "_device.backends:use_backend"],
+    "_bilinear": ["_ops.bilinear:Bilinear", "_ops.bilinear:BilinearGradients"],
+    "_capture": ["_capture.function:capture", "_capture.function:Captured"],
+    "_cross_entropy": ["_ops.cross_entropy:CrossEntropy"],
+    "_grad": ["_tensor.grad:grad"],
+    "_graph": ["_capture.graph:Stats"],
+    "_lrn": ["_ops.lrn:Lrn"],
+    "_selected_rows": ["_interop.sparse.selected_rows:SelectedRows"],
+    "_settings": [
+        "_runtime.info:info",
+        "_runtime.settings:empty_cache",
+        "_runtime.settings:get_num_threads",
+        "_runtime.settings:set_num_threads",
+    ],
+    "_softmax": ["_ops.softmax:Softmax", "_ops.softmax:SoftmaxPassthrough"],
+    "_tape": ["_tensor.tape:no_grad"],
+    "_tensor": ["_tensor.tensor:from_dlpack", "_tensor.tensor:Tensor"],
+}
+
+
+def pin() -> None:
+    """Old pickles find each at its old path. New ones get its public name, or else that path."""
+    for old, places in _MOVED.items():
+        module = sys.modules.setdefault(f"nonlin.{old}", ModuleType(f"nonlin.{old}"))
+        for place in places:
+            member = pkgutil.resolve_name(f"nonlin.{place}")
+            setattr(module, member.__name__, member)
+            is_public = hasattr(sys.modules["nonlin"], member.__name__)
+            member.__module__ = "nonlin" if is_public else module.__name__

@@ -1,0 +1,1 @@
+"""nonlin's own Tensor, with its tape and its gradients."""

@@ -1,0 +1,92 @@
+"""Tensors: their device runs the op, or the graph that is being captured records it."""
+
+from typing import Any
+
+import numpy as np
+
+from nonlin._array.types import Array
+from nonlin._device.device import Device
+from nonlin._device.gpu import device_named, mixed_devices
+from nonlin._ops.op import OUT, Op, Values
+from nonlin._tensor import tracing
+from nonlin._tensor.tape import Node, Saved, is_taping, note_writes
+from nonlin._tensor.tensor import Tensor
+
+
+def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
+    device = _shared_device(op.function, values, outs)
+    taped = values.items() if is_taping.get() else ()
+    parents = {name: v._node for name, v in taped if isinstance(v, Tensor) and v._node}
+    to_save = op.saves(values, parents) if parents else ()
+    for name, out in outs.items():
+        if isinstance(out, Tensor) and is_taping.get():
+            _check_can_take(op.function, name, out, is_taped=bool(parents))
+
+    # Before the call, which may overwrite them.
+    saved = {name: _saved(op.function, name, values[name]) for name in to_save if name != OUT}
+    inputs, targets = _arrays(values), _arrays(outs)
+    if trace := tracing.current.get():
+        trace.note_nodes(value._node for value in values.values() if isinstance(value, Tensor))
+        plain = [
+            {n for n, v in group.items() if not isinstance(v, Tensor)} for group in (values, outs)
+        ]
+        results = trace.run(op, device, inputs, targets, *plain)
+    else:
+        for array in (*inputs.values(), *targets.values()):
+            tracing.refuse_stray(op.function, array)
+        results = op.run(device, inputs, targets)
+        note_writes(op.function, [results[name] for name in outs])
+    if OUT in to_save:
+        saved[OUT] = _saved(op.function, OUT, Tensor._of(results[OUT]))
+
+    returned = {}
+    for name, array in results.items():
+        node = (
+            Node(array, op if name == OUT else _Underived(op), parents, saved) if parents else None
+        )
+        returned[name] = out = outs[name] if name in outs else Tensor._of(array)
+        # A leaf stays a parameter. Any other tensor is now this op's result.
+        if isinstance(out, Tensor) and not (out._node and out._node.op is None):
+            out._node = node
+    return returned
+
+
+class _Underived(Op):
+    """Stands on the tape for a result that is itself a gradient."""
+
+    def __init__(self, op: Op) -> None:
+        self.function = op.function
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        raise NotImplementedError
+
+
+def _arrays(values: Values) -> dict[str, Any]:
+    return {name: v._array if isinstance(v, Tensor) else v for name, v in values.items()}
+
+
+def _shared_device(function: str, values: Values, outs: Values) -> Device:
+    shared = None
+    for name, value in (*outs.items(), *values.items()):
+        if isinstance(value, Tensor):
+            if shared not in (None, device := value.device):
+                raise mixed_devices(function, name, device, str(shared))
+            shared = device
+    return device_named(shared)
+
+
+def _check_can_take(function: str, name: str, out: Tensor, *, is_taped: bool) -> None:
+    is_leaf = out._node is not None and out._node.op is None
+    changes_node = is_taped or (out._node is not None and not is_leaf)
+    if changes_node and (is_leaf or len(out._views or ()) > 1):
+        what = "requires a gradient of its own" if is_leaf else "shares its memory with views"
+        raise ValueError(
+            f"{function}: {name} {what}, so the tape could not follow the write; "
+            "expected another tensor, or assign() or no_grad()"
+        )
+
+
+def _saved(function: str, name: str, value: Any) -> Saved:
+    if isinstance(value, Tensor):
+        return Saved(function, name, value.detach(), value._array)
+    return Saved(function, name, value, value if isinstance(value, np.ndarray) else None)

@@ -1,0 +1,51 @@
+"""The manual's examples run, and its reference agrees with the package."""
+
+import doctest
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nonlin as nl
+import pytest
+from accuracy import exact, formulas
+from records import DEFAULT_CASES
+
+ROOT = Path(__file__).parents[3]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if ">>>" in p.read_text()], ids=lambda p: p.name)
+def test_examples(page):
+    text = page.read_text().replace("```", "")
+    examples = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
+    assert doctest.DocTestRunner().run(examples).failed == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
+        assert (page.parent / target).exists()
+
+
+def test_the_reference_gives_the_real_defaults_and_saves():
+    table = (ROOT / "docs/activations.md").read_text().split("## Functions")[1].split("##")[0]
+    entries = [
+        (name, defaults, saves)
+        for names, saves in re.findall(r"^\| (`.*?) \| .* \| (x|y|None)\b[^|]*\|$", table, re.M)
+        for name, defaults in re.findall(r"`(\w+)(?:\((.*?)\))?`", names.split(", also")[0])
+    ]
+    assert len(entries) >= 41
+    for name, defaults, saves in entries:
+        assert nl.ACTIVATIONS[name].params == eval(f"dict({defaults})")
+        assert str(nl.ACTIVATIONS[name].saves) == saves
+
+
+def test_the_demo():
+    printed = subprocess.check_output([sys.executable, ROOT / "examples/demo.py"], text=True)
+    rows = re.findall(r"^(\w+)('?) .*× +(\S+) +(\S+) +\S+ +(\S+)$", printed, re.M)
+    assert len(rows) == 6
+    for name, prime, point, ours, claimed in rows:
+        case = next(case for case in DEFAULT_CASES if case.record.name == name)
+        expected = exact(formulas(case)[len(prime)], [float(point)], case.args)[0]
+        assert ours == claimed == f"{float(expected):.4e}"
