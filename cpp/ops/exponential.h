@@ -7,6 +7,7 @@
 
 namespace nonlin::NL_ISA {
 
+/// Max error of exp: 0.91 ULP at x = 5.1997986; f' 0.91, f'' 0.91.
 template <class V>
 struct Exp {
   static constexpr bool handles_nan = true;
@@ -18,6 +19,7 @@ struct Exp {
   NL_INLINE V second_from_y(V) const { return 1; }
 };
 
+/// Max error of log: 0.97 ULP at x = 0.37403086; f' 0.5, f'' 1.9.
 template <class V>
 struct Log {
   static constexpr bool handles_nan = true;
@@ -35,6 +37,7 @@ struct Log {
 };
 
 /// For an alpha other than 0, which would make a flat part.
+/// Max error of elu(1): 0.95 ULP at x = -0.38217795; f' 0.9, f'' 0.9.
 template <class V>
 struct Elu {
   static constexpr bool handles_nan = true, first_handles_nan = true;
@@ -56,6 +59,7 @@ struct Elu {
   }
 };
 
+/// Max error of selu: 1.86 ULP at x = -0.14734127; f' 1.82, f'' 1.82.
 template <class V>
 struct Selu : Elu<V> {
   static constexpr double kScale = 1.0507009873554804934;
@@ -64,6 +68,7 @@ struct Selu : Elu<V> {
 };
 
 /// softplus with beta = 1.
+/// Max error of softplus(1): 1.91 ULP at x = 0.07055804; f' 2.4, f'' 2.38.
 template <class V>
 struct UnitSoftplus {
   static constexpr bool handles_nan = true;
@@ -77,6 +82,7 @@ struct UnitSoftplus {
   NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= kModerateExp; }
 };
 
+/// Max error of softplus(1.702): 2.56 ULP at x = 0.09337561; f' 2.41, f'' 3.23.
 template <class V>
 struct Softplus {
   Gain<V> beta;
@@ -92,6 +98,7 @@ struct Softplus {
   NL_INLINE MaskOf<V> moderate(V x) const { return beta.moderate(x); }
 };
 
+/// Max error of logsigmoid: 1.91 ULP at x = -0.07055804; f' 2.4, f'' 2.38.
 template <class V>
 struct LogSigmoid {
   static constexpr bool handles_nan = true;
@@ -101,6 +108,7 @@ struct LogSigmoid {
   NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= kModerateExp; }
 };
 
+/// Max error of soft_relu(40): 1.91 ULP at x = 0.07055804; f' 2.4, f'' 2.38.
 template <class V>
 struct SoftRelu : UnitSoftplus<V>, ClampedOutput<V> {
   BoundedRelu<V> clip;

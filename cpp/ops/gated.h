@@ -43,6 +43,7 @@ NL_INLINE Scaled<V> logistic_gate_curvature(const Logistic<V>& logistic) {
   return logistic.slope() * (fma(e, 2 + a, 2 - a) / (1 + e));
 }
 
+/// Max error of gelu: 3.01 ULP at x = -0.14024016; f' 3.07, f'' 2.74.
 template <class V>
 struct Gelu {
   static constexpr bool handles_nan = true;
@@ -66,6 +67,7 @@ struct Gelu {
 };
 
 /// x s(t), with t = x (kLinear + kCubic x^2).
+/// Max error of gelu_tanh: 3.3 ULP at x = -3.8866065; f' 4.94, f'' 7.98.
 template <class V>
 struct GeluTanh {
   static constexpr bool handles_nan = true;
@@ -108,6 +110,7 @@ struct GeluTanh {
 };
 
 /// swish with beta = 1.
+/// Max error of swish(1): 3.22 ULP at x = -7.59728; f' 3.18, f'' 4.77.
 template <class V>
 struct Silu {
   static constexpr bool handles_nan = true;
@@ -124,6 +127,7 @@ struct Silu {
   NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= kModerateExp; }
 };
 
+/// Max error of swish(1.702): 2.78 ULP at x = -2.5913203; f' 4.06, f'' 6.49.
 template <class V>
 struct Swish {
   Gain<V> beta;
@@ -151,6 +155,7 @@ struct Swish {
 };
 
 /// With u = e^x, the gate tanh(softplus(x)) is u (u + 2) / (u^2 + 2 u + 2).
+/// Max error of mish: 2.57 ULP at x = -0.00040596141; f' 6.54, f'' 8.07.
 template <class V>
 struct Mish {
   static constexpr bool handles_nan = true;

@@ -17,6 +17,11 @@
 // A CPU without exponent instructions spends a quarter of its time guarding the tails. So a struct
 // may have `MaskOf<V> moderate(V x)`, for where value() and first() keep the promise of Moderate.
 //
+// The "Max error" line above a struct is measured: the largest float32 error of f, with an x where
+// it occurs, and then those of f' and f'' from x, in ULP as docs/accuracy.md counts them. It names
+// an activation and parameters that choose the struct, and covers every float32 input on AVX-512
+// and AVX2, or 2^22 inputs where it says "sampled". `./dev sweep` rewrites the figures.
+//
 // The structs of arithmetic.h have only the binary pass, `V combine(V a, V b)`.
 #pragma once
 

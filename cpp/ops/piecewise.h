@@ -27,6 +27,7 @@ struct ClampedOutput {
   NL_INLINE MaskOf<V> flat_from_y(V y) const { return (y <= y_low) | (y >= y_high); }
 };
 
+/// Max error of relu: exact.
 template <class V>
 struct Relu {
   static constexpr bool handles_nan = true;
@@ -37,6 +38,7 @@ struct Relu {
   NL_INLINE MaskOf<V> flat_from_y(V y) const { return y <= 0; }
 };
 
+/// Max error of brelu(0, 24): exact.
 template <class V>
 struct BoundedRelu {
   static constexpr bool handles_nan = true;
@@ -50,6 +52,7 @@ struct BoundedRelu {
   NL_INLINE MaskOf<V> flat(V x) const { return ends.reached(x); }
 };
 
+/// Max error of relu6(6): exact.
 template <class V>
 struct Relu6 : BoundedRelu<V>, ClampedOutput<V> {
   NL_INLINE explicit Relu6(const Params& p) : BoundedRelu<V>(0, p[0]), ClampedOutput<V>(p) {}
@@ -57,6 +60,7 @@ struct Relu6 : BoundedRelu<V>, ClampedOutput<V> {
   NL_INLINE MaskOf<V> flat_from_y(V y) const { return (y <= 0) | (y >= this->y_high); }
 };
 
+/// Max error of leaky_relu(0.01): 0.5 ULP at x = -1.0800769; f' exact, f'' exact.
 template <class V>
 struct LeakyRelu {
   static constexpr bool handles_nan = true;
@@ -68,6 +72,7 @@ struct LeakyRelu {
   NL_INLINE MaskOf<V> flat(V x) const { return x < select(alpha.factor == 0, V(0), V::nan); }
 };
 
+/// Max error of thresholded_relu(1): exact.
 template <class V>
 struct ThresholdedRelu {
   static constexpr bool handles_nan = true;
@@ -79,6 +84,7 @@ struct ThresholdedRelu {
   NL_INLINE MaskOf<V> flat(V x) const { return x <= ends.low; }
 };
 
+/// Max error of hard_sigmoid(0.2, 0.5): 0.5 ULP at x = 1.9824214; f' exact, f'' exact.
 template <class V>
 struct HardSigmoid {
   static constexpr bool handles_nan = true;
@@ -104,6 +110,7 @@ struct HardSigmoid {
   }
 };
 
+/// Max error of hard_swish: 2.48 ULP at x = 0.0019451381; f' 1.33, f'' 0.33.
 template <class V>
 struct HardSwish {
   static constexpr bool handles_nan = true;
@@ -117,6 +124,7 @@ struct HardSwish {
   NL_INLINE MaskOf<V> straight(V x) const { return abs(x) >= 3; }
 };
 
+/// Max error of hard_shrink(0.5): exact.
 template <class V>
 struct HardShrink {
   static constexpr bool handles_nan = true;
@@ -128,6 +136,7 @@ struct HardShrink {
   NL_INLINE MaskOf<V> flat(V x) const { return abs(x) <= threshold; }
 };
 
+/// Max error of softshrink(0.5): 0.5 ULP at x = 8.388609e+06; f' exact, f'' exact.
 template <class V>
 struct SoftShrink : HardShrink<V> {
   using HardShrink<V>::HardShrink;
@@ -136,6 +145,7 @@ struct SoftShrink : HardShrink<V> {
   }
 };
 
+/// Max error of abs: exact.
 template <class V>
 struct Abs {
   static constexpr bool handles_nan = true;

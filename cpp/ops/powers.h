@@ -7,6 +7,7 @@
 
 namespace nonlin::NL_ISA {
 
+/// Max error of square: 0.5 ULP at x = 1.0002441; f' exact, f'' exact.
 template <class V>
 struct Square {
   static constexpr bool is_cheap = true;
@@ -16,6 +17,7 @@ struct Square {
   NL_INLINE V second(V) const { return 2; }
 };
 
+/// Max error of pow(3), sampled: 1.29 ULP at x = -101.108826; f' 1.32, f'' 0.5.
 template <class V>
 struct Cube {
   static constexpr bool handles_nan = true;
@@ -24,6 +26,7 @@ struct Cube {
   NL_INLINE V second(V x) const { return 6 * x; }
 };
 
+/// Max error of sqrt: 0.5 ULP at x = 1.0000001; f' 1.49, f'' 2.04.
 template <class V>
 struct Sqrt {
   static constexpr bool handles_nan = true;
@@ -35,6 +38,7 @@ struct Sqrt {
   NL_INLINE V second_from_y(V y) const { return -0.5 / y / y; }
 };
 
+/// Max error of rsqrt: 1.49 ULP at x = 1.0061859; f' 2.04, f'' 2.88.
 template <class V>
 struct Rsqrt {
   static constexpr bool handles_nan = true;
@@ -45,6 +49,7 @@ struct Rsqrt {
   NL_INLINE V second_from_y(V y) const { return -1.5 * y * y; }
 };
 
+/// Max error of reciprocal: 0.5 ULP at x = 1.0006226; f' 1.9, f'' 3.43.
 template <class V>
 struct Reciprocal {
   static constexpr bool handles_nan = true;
@@ -59,6 +64,7 @@ struct Reciprocal {
 };
 
 /// pow(x, 0.5), which unlike sqrt takes -0 as 0 and -infinity as infinity.
+/// Max error of pow(0.5), sampled: 0.5 ULP at x = 3.4028235e+38; f' 1.49, f'' 2.
 template <class V>
 struct PowHalf {
   NL_INLINE V value(V x) const { return quick_sqrt(base(x)); }
@@ -69,6 +75,7 @@ struct PowHalf {
 };
 
 /// a x^2 + b, for an a and b that are far from underflow and overflow.
+/// Max error of axpb(0.3, 2, -5), sampled: 1.37 ULP at x = 8.362184; f' 0.5, f'' exact.
 template <class V>
 struct Quadratic {
   V a, b;
@@ -80,6 +87,7 @@ struct Quadratic {
 };
 
 /// a x^p, for p other than 0 and 1.
+/// Max error of pow(-2.7): 1.03 ULP at x = 5.9840184e-15; f' 1.21, f'' 1.76.
 template <class V>
 struct Pow {
   Scaled<V> a;
@@ -100,6 +108,7 @@ struct Pow {
 };
 
 /// a x^p + b, for p other than 0 and 1.
+/// Max error of axpb(-1.3, 0.7, 1.9): 2.75 ULP at x = 4.7360454; f' 1.15, f'' 1.33.
 template <class V>
 struct Axpb : Pow<V> {
   Scaled<V> b;

@@ -6,6 +6,7 @@
 
 namespace nonlin::NL_ISA {
 
+/// Max error of sigmoid: 2.4 ULP at x = -3.4400616; f' 2.38, f'' 4.34.
 template <class V>
 struct Sigmoid {
   static constexpr bool handles_nan = true;
@@ -20,6 +21,7 @@ struct Sigmoid {
   NL_INLINE V second_from_y(V y) const { return fma(y, -2, 1); }
 };
 
+/// Max error of tanh: 2.57 ULP at x = 0.062023256; f' 2.38, f'' 4.34.
 template <class V>
 struct Tanh {
   static constexpr bool handles_nan = true;
@@ -31,6 +33,7 @@ struct Tanh {
 };
 
 /// b tanh(a x).
+/// Max error of stanh(0.6667, 1.716): 2.63 ULP at x = 0.21793197; f' 3.32, f'' 5.3.
 template <class V>
 struct ScaledTanh {
   /// Below this |2 a x| the function is linear, and a x might underflow where the result does not.
@@ -80,6 +83,7 @@ struct ScaledTanh {
   }
 };
 
+/// Max error of softsign: 1.5 ULP at x = 1023.0937; f' 3.46, f'' 5.46.
 template <class V>
 struct Softsign {
   static constexpr bool handles_nan = true;
@@ -97,6 +101,7 @@ struct Softsign {
   }
 };
 
+/// Max error of tanh_shrink: 2.82 ULP at x = 0.7702357; f' 5.73, f'' 4.34.
 template <class V>
 struct TanhShrink {
   NL_INLINE V value(V x) const { return flip_sign(of_magnitude(x), x); }

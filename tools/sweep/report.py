@@ -1,7 +1,8 @@
-"""Writes the tables of docs/accuracy.md, and the worst inputs that the tests try again."""
+"""Writes the tables of docs/accuracy.md, the errors beside the structs, and the worst inputs."""
 
 import json
 import math
+import re
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -13,6 +14,9 @@ from .stages import EVERY_INPUT, Stage
 PAGE = ROOT / "docs/accuracy.md"
 WORST_INPUTS = ROOT / "tests/python/data/worst_inputs.json"
 MARK = "<!-- Written by tools/sweep. -->"
+STRUCTS = ROOT / "cpp/ops"
+#: The comment above an activation's struct: the case, whether it is sampled, and the figures.
+ERROR_LINE = re.compile(r"^/// Max error of (.+?)(, sampled)?: (.*)\.$", re.M)
 ISA_NAMES = {"lookup": "AVX-512's tables on avx2"}
 
 
@@ -44,15 +48,24 @@ def _stage_row(results: list[Result]) -> list[str]:
     return [*counts, *_largest(results)]
 
 
-def _function_row(case: Case, results: list[Result]) -> list[str]:
-    row = [f"`{str(case).removesuffix('()').replace(',', ', ')}`"]
-    single = [r for r in results if r.case == case and r.stage.inputs == EVERY_INPUT]
+def label(case: Case) -> str:
+    return str(case).removesuffix("()").replace(",", ", ")
+
+
+def _float32_errors(results: list[Result]) -> list[str]:
+    """For each order, "0" or "ULPS at X"."""
+    errors = []
     for order in ORDERS:
-        worst = max((result.worst[order] for result in single), key=lambda worst: worst["ulps"])
+        worst = max((result.worst[order] for result in results), key=lambda worst: worst["ulps"])
         where = f" at {np.float32(worst['x'])!s}" if worst["ulps"] else ""
-        row.append(_ulps([worst["ulps"]]) + where)
+        errors.append(_ulps([worst["ulps"]]) + where)
+    return errors
+
+
+def _function_row(case: Case, results: list[Result]) -> list[str]:
+    single = [r for r in results if r.case == case and r.stage.inputs == EVERY_INPUT]
     double = [r for r in results if r.case.record is case.record and r.stage.dtype == "float64"]
-    return [*row, ", ".join(_largest(double))]
+    return [f"`{label(case)}`", *_float32_errors(single), ", ".join(_largest(double))]
 
 
 def tables(results: list[Result]) -> str:
@@ -86,7 +99,33 @@ def worst_inputs(results: list[Result]) -> str:
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
+def figures(errors: list[str]) -> str:
+    """The three float32 columns of a row of the table, as a struct's comment gives them."""
+    value, first, second = ("exact" if error == "0" else error for error in errors)
+    if value == first == second == "exact":
+        return "exact"
+    return (
+        f"{value.replace(' at ', ' ULP at x = ')}; f' {first.split()[0]}, f'' {second.split()[0]}"
+    )
+
+
+def with_errors(source: str, results: list[Result]) -> str:
+    """A header, with the measured figures in each of its "Max error" lines."""
+
+    def line(match: re.Match[str]) -> str:
+        single = [r for r in results if label(r.case) == match[1] and r.stage.dtype == "float32"]
+        every = [r for r in single if r.stage.inputs == EVERY_INPUT]
+        case = match[1] if every else f"{match[1]}, sampled"
+        return f"/// Max error of {case}: {figures(_float32_errors(every or single))}."
+
+    return ERROR_LINE.sub(line, source)
+
+
 def publish(results: list[Result]) -> None:
     before, _, after = PAGE.read_text().split(MARK)
     PAGE.write_text(f"{before}{MARK}\n{tables(results)}\n{MARK}{after}")
     WORST_INPUTS.write_text(worst_inputs(results))
+    for header in STRUCTS.rglob("*.h"):
+        source = header.read_text()
+        if (measured := with_errors(source, results)) != source:  # Or it would be compiled again.
+            header.write_text(measured)

@@ -1,13 +1,15 @@
 """tools/sweep finds an error that is planted at one input, and measures as the tests do."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
 import nonlin as nl
 import numpy as np
 import pytest
-from accuracy import ULP_BOUNDS, formulas, share_of_allowed, wide
+from accuracy import ULP_BOUNDS, formulas, rounded_args, share_of_allowed, wide
+from records import CASES as EVERY_CASE
 from records import DEFAULT_CASES
 
 sys.path.append(str(Path(__file__).parents[3]))
@@ -104,3 +106,33 @@ def test_resuming_and_the_exit_status(tmp_path, monkeypatch):
     progress.write_text(json.dumps(done))
     assert (run(), len(published)) == (1, 1)
     assert run("exp", "--again") == 0
+
+
+def error_lines():
+    headers = sorted(report.STRUCTS.rglob("*.h"))
+    return [line for header in headers for line in report.ERROR_LINE.finditer(header.read_text())]
+
+
+def test_each_activation_has_the_published_errors_beside_its_struct():
+    page = report.PAGE.read_text()
+    rows = re.findall(r"^\| `(.+?)` \| ([\d.]+ .*) \| .* \|$", page, re.M)
+    published = {case: report.figures(errors.split(" | ")) for case, errors in rows}
+    exact = re.findall(r"`(.+?)`", re.search(r"^No error at all: .*", page, re.M)[0])
+    published |= dict.fromkeys(exact, "exact")
+    stated = {line[1]: line[3] for line in error_lines() if not line[2]}
+    assert stated == {case: published[case] for case in stated}
+    named = {line[1].split("(")[0] for line in error_lines()}
+    assert named >= {case.split("(")[0] for case in published}
+
+
+@pytest.mark.parametrize("line", [line for line in error_lines() if line[2]], ids=lambda m: m[1])
+def test_a_sampled_error_is_that_of_the_stored_worst_inputs(line):
+    case = next(case for case in EVERY_CASE if report.label(case) == line[1])
+    x = np.float32(json.loads(report.WORST_INPUTS.read_text()).get(f"float32 {case}", [1.5]))
+    worst = [contract.Worst() for _ in contract.ORDERS]
+    for order, got in enumerate(products.installed(case, "portable")(x)):
+        expected = wide(formulas(case)[order], x, rounded_args(case, x.dtype))
+        worst[order].compare(case, order, x, got, expected)
+    stage = stages.Stage("stored", "float32", x.size, ["portable"], [case])
+    result = report.Result(stage, case, [vars(item) for item in worst])
+    assert report.with_errors(line[0], [result]) == line[0]
