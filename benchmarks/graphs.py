@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from cells import Cell
 from layers import Shape, jax_cross_entropy, jax_lrn, normal
-from report import machine, markdown_table, threads_label
+from report import Report, machine, markdown_table, threads_label
 from timing import OURS, Call, seconds_per_call
 from torch.nn import functional as F
 
@@ -164,7 +164,7 @@ def cells(names: list[str], threads: int) -> Iterator[Cell]:
         yield chain_cell(threads) if name == "chain" else step_cell(name, threads)
 
 
-def report(measured: list[Cell]) -> str:
+def report(measured: list[Cell]) -> Report:
     def against(cell: Cell, *others: str) -> list[str]:
         return [f"{cell.seconds[other] / cell.seconds[OURS]:.2f}×" for other in others]
 
@@ -195,39 +195,20 @@ def report(measured: list[Cell]) -> str:
         for c in measured
         if c.table == "chain"
     ]
-    sections = [
-        "## Captured graphs",
-        machine(),
-        markdown_table(
-            [
-                "step",
-                "replay",
-                "against eager PyTorch",
-                "against jax.jit",
-                "against the plain call",
-            ],
-            speeds,
-        ),
-        markdown_table(
-            [
-                "step",
-                "ops",
-                "kernels",
-                "peak bytes",
-                "unplanned bytes",
-                "the plain call's peak",
-                "below unplanned",
-            ],
-            plans,
-        ),
-        markdown_table(
-            [
-                "five activations on 16 Mi",
-                "replay",
-                "times as long as one",
-                "against the plain calls",
-            ],
-            chains,
-        ),
+    peers = ["against eager PyTorch", "against jax.jit", "against the plain call"]
+    summary = [
+        "Each row is one training step of a small model under [`capture`](training.md#capture). "
+        "The plain call is the same function without `capture`.",
+        markdown_table(["step", "replay", *peers], speeds),
     ]
-    return "\n\n".join(sections) + "\n\n"
+    memory = ["peak bytes", "unplanned bytes", "the plain call's peak", "below unplanned"]
+    times = ["replay", "times as long as one", "against the plain calls"]
+    details = [
+        "The first four figures of a step are its [`stats()`](../training.md#statistics). The last "
+        "says how far its peak is below its unplanned bytes.",
+        markdown_table(["step", "ops", "kernels", *memory], plans),
+        "A replay fuses a chain of five cheap activations into one pass through memory. It is "
+        "compared with one activation alone, and with the five plain calls.",
+        markdown_table(["five activations on 16 Mi", *times], chains),
+    ]
+    return Report("Captured graphs", machine(), summary, "graphs", details)

@@ -10,7 +10,7 @@ import nonlin as nl
 import torch
 from activation_peers import PEERS
 from cells import COPY, Cell
-from report import markdown_table
+from report import Report, lost_cells, markdown_table, mean
 from timing import OURS, Call
 from torch.nn import functional as F
 
@@ -154,7 +154,7 @@ def cells(names: list[str], threads: int) -> Iterator[Cell]:
                 yield Cell(str(dtype).removeprefix("torch."), row, result.numel(), threads, seconds)
 
 
-def report(measured: list[Cell]) -> str:
+def report(measured: list[Cell]) -> Report:
     def entries(cell: Cell) -> list[str]:
         ours, copy = cell.seconds[OURS], cell.seconds[COPY]
         peers = (cell.seconds.get(peer) for peer in ("torch", "cudnn"))
@@ -162,9 +162,15 @@ def report(measured: list[Cell]) -> str:
         return [cell.row, f"{ours * 1e6:.0f}", f"{copy / ours:.0%}" if copy else "", *ratios]
 
     heads = ["µs", "of a copy's bandwidth", "against PyTorch", "against cuDNN"]
+    by_type = {c.table: [cell for cell in measured if cell.table == c.table] for c in measured}
     tables = [
-        markdown_table([dtype, *heads], (entries(c) for c in measured if c.table == dtype))
-        for dtype in dict.fromkeys(cell.table for cell in measured)
+        markdown_table([dtype, *heads], map(entries, group)) for dtype, group in by_type.items()
     ]
+    means = [
+        [dtype, f"{mean(raced):.2f}×"]
+        for dtype, group in by_type.items()
+        if (raced := [cell for cell in group if cell.fastest_peer != COPY])
+    ]
+    summary = [markdown_table(["", "geometric mean"], means), *lost_cells(measured)]
     machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}."
-    return "\n\n".join(["## GPU", machine, *tables]) + "\n\n"
+    return Report("GPU", machine, summary, "gpu", tables)

@@ -9,7 +9,7 @@ import nonlin as nl
 import numpy as np
 from activations import SIZES, races
 from cells import Cell
-from report import DIRECTIONS, machine, markdown_table, mean, parts
+from report import DIRECTIONS, Report, machine, markdown_table, mean, parts
 
 NAMES = list(nl.ACTIVATIONS)
 PATHS: dict[str, Callable[[Any], Any]] = {
@@ -28,7 +28,7 @@ def cells(names: list[str], threads: int, sizes: Sequence[int] = SIZES) -> Itera
                 yield Cell(f"{path}, {direction}", name, size, threads, seconds)
 
 
-def report(measured: list[Cell]) -> str:
+def report(measured: list[Cell]) -> Report:
     def row(table: str) -> list[str]:
         group = [cell for cell in measured if cell.table == table]
         means = {c.row: mean(cell for cell in group if cell.row == c.row) for c in group}
@@ -42,5 +42,9 @@ def report(measured: list[Cell]) -> str:
 
     heads = ["geometric mean", *parts(measured), "cells lost", "lost in the mean"]
     rows = (row(f"{path}, {direction}") for path in PATHS for direction in DIRECTIONS)
-    heading = f"## Other types and layouts on {nl.info()['isa']}"
-    return "\n\n".join([heading, machine(), markdown_table(heads, rows)]) + "\n\n"
+    about = (
+        'These are the activations again. "Every other float32" is a view with a stride of two '
+        "elements. The last column names the functions whose mean over their own cells is a loss."
+    )
+    title = f"Other types and layouts on {nl.info()['isa']}"
+    return Report(title, machine(), [about, markdown_table(heads, rows)])

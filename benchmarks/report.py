@@ -1,8 +1,9 @@
-"""Cells as Markdown."""
+"""Cells as Markdown: a section of docs/performance.md, and a page in docs/benchmarks."""
 
 import platform
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -13,40 +14,119 @@ from timing import OURS
 
 COMMON = "relu exp sigmoid tanh gelu gelu_tanh swish mish softplus elu sin atan".split()  # noqa: SIM905
 DIRECTIONS = ("forward", "backward")
+DOCS = Path(__file__).parents[1] / "docs"
+#: In performance.md, the sections that are written here come before this line.
+END = "<!-- End of what ./dev bench --publish writes. -->"
+LEGEND = (
+    "A cell gives the fastest peer's time divided by nonlin's, the name of that peer, and nonlin's "
+    "time in nanoseconds per element. The cells that nonlin loses are bold."
+)
 
 
-def activations_report(cells: Sequence[Cell]) -> str:
+@dataclass(frozen=True)
+class Report:
+    """What a suite has to say. The lists hold paragraphs and tables."""
+
+    title: str
+    machine: str
+    #: For performance.md: the means, and the cells that we lose.
+    summary: Sequence[str]
+    #: The name of the suite's own page, without the suffix, and what goes there.
+    page: str = ""
+    details: Sequence[str] = ()
+
+    def __str__(self) -> str:
+        return "\n\n".join([f"## {self.title}", self.machine, *self.summary, *self.details]) + "\n"
+
+    def publish(self, docs: Path = DOCS) -> None:
+        """Replace the section that has this title, or add it, and write the suite's own page."""
+        parts = [f"## {self.title}", self.machine, *self.summary]
+        if self.page:
+            parts.append(f"The other tables are on [their own page](benchmarks/{self.page}.md).")
+            about = (
+                "`./dev bench --publish` writes this page. [Performance](../performance.md) has "
+                "the summary and the method, and defines the terms."
+            )
+            page = "\n\n".join([f"# {self.title}", about, self.machine, *self.details])
+            (docs / "benchmarks" / f"{self.page}.md").write_text(f"{page}\n")
+        section = "\n\n".join(parts) + "\n\n"
+        before, after = (docs / "performance.md").read_text().split(END)
+        old = re.compile(rf"^## {re.escape(self.title)}\n.*?(?=^## |\Z)", re.MULTILINE | re.DOTALL)
+        before, found = old.subn(lambda _: section, before)
+        (docs / "performance.md").write_text(f"{before}{'' if found else section}{END}{after}")
+
+
+def activations_report(cells: Sequence[Cell]) -> Report:
     tables = {name: [cell for cell in cells if cell.table == name] for name in DIRECTIONS}
-    isa = nl.info()["isa"]
-    chart = f"![The ratio in every cell]({chart_name()})"
-    sections = [f"## Activations on {isa}", machine(), _summary(tables), chart]
+    summary = [_summary(tables), f"![The ratio in every cell]({chart_name()})"]
     if small := [cell for cell in cells if cell.table == "small"]:
-        sections.append(_small_calls(small))
+        summary.append(_small_calls(small))
+    details = [LEGEND]
     for name, table in tables.items():
-        sections += [f"### {name.capitalize()}", _ratios(table)]
-    return "\n\n".join(sections) + "\n\n"
+        details += [f"## {name.capitalize()}", _ratios(table)]
+    isa = nl.info()["isa"]
+    summary += _lost_activations(tables)
+    return Report(f"Activations on {isa}", machine(), summary, f"activations-{isa}", details)
 
 
 def chart_name() -> str:
-    return f"activations-{nl.info()['isa']}.png"
+    """Its path within docs."""
+    return f"benchmarks/activations-{nl.info()['isa']}.png"
 
 
-def layers_report(cells: Sequence[Cell]) -> str:
+def _lost_activations(tables: dict[str, list[Cell]]) -> list[str]:
+    lost = [cell for table in tables.values() for cell in table if cell.ratio < 1]
+    lost.sort(key=lambda cell: cell.ratio)
+
+    def names(*place: object) -> str:
+        here = (cell for cell in lost if (cell.table, cell.size, cell.threads) == place)
+        return ", ".join(f"{cell.row} {cell.ratio:.2f}×" for cell in here)
+
+    rows = [
+        [_column(size, threads), *(names(table, size, threads) for table in tables)]
+        for size, threads in sorted({(cell.size, cell.threads) for cell in lost})
+    ]
+    return [markdown_table(["cells lost", *tables], rows)] if lost else []
+
+
+def lost_cells(cells: Iterable[Cell]) -> list[str]:
+    """A table of those that a peer wins, if there are any."""
+    rows = [
+        [c.table, _row(c), str(c.threads), f"{c.ratio:.2f}×", c.fastest_peer]
+        for c in sorted(cells, key=lambda cell: cell.ratio)
+        if c.ratio < 1 and c.fastest_peer != COPY
+    ]
+    return (
+        [markdown_table(["cells lost", "case", "threads", "ratio", "peer"], rows)] if rows else []
+    )
+
+
+def layers_report(cells: Sequence[Cell]) -> Report:
     tables = {c.table: [cell for cell in cells if cell.table == c.table] for c in cells}
-    summary = [
+    means = [
         [name, *_mean_and_worst(table, nearby=False), *_mean_and_worst(table, nearby=True)]
         for name, table in tables.items()
     ]
     heads = ["", "geometric mean", "worst cell", "nearby shapes: mean", "worst"]
-    sections = [f"## Layers on {nl.info()['isa']}", machine(), markdown_table(heads, summary)]
+    dagger = "A † marks a nearby shape, on which nothing was tuned."
+    details = [
+        f"{LEGEND} {dagger} The bilinear layer's shapes are (batch, M, N, K), and its times are "
+        "in milliseconds for a call."
+    ]
     for name, table in tables.items():
         rows = [
-            [row + " †" * nearby, *(_entry(cell) for cell in table if cell.row == row)]
-            for row, nearby in {cell.row: cell.is_nearby for cell in table}.items()
+            [row, *(_entry(cell) for cell in table if _row(cell) == row)]
+            for row in dict.fromkeys(map(_row, table))
         ]
         threads = map(threads_label, dict.fromkeys(cell.threads for cell in table))
-        sections.append(markdown_table([name, *threads], rows))
-    return "\n\n".join([*sections, "† A nearby shape."]) + "\n\n"
+        details.append(markdown_table([name, *threads], rows))
+    isa = nl.info()["isa"]
+    summary = [markdown_table(heads, means), dagger, *lost_cells(cells)]
+    return Report(f"Layers on {isa}", machine(), summary, f"layers-{isa}", details)
+
+
+def _row(cell: Cell) -> str:
+    return cell.row + " †" * cell.is_nearby
 
 
 def _mean_and_worst(cells: list[Cell], *, nearby: bool) -> list[str]:

@@ -3,19 +3,16 @@
 import argparse
 import multiprocessing
 import os
-import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
-from pathlib import Path
 
 import chart
 import nonlin as nl
 import torch
 from cells import Cell
-from report import chart_name
+from report import DOCS, chart_name
 
-PAGE = Path(__file__).parents[1] / "docs/performance.md"
 #: Each module has NAMES, cells(names, threads) and report(cells). The GPU's runs only if asked for.
 SUITES = {
     "graphs": "graphs",
@@ -51,23 +48,13 @@ def measure(suite: str, names: list[str], sizes: list[int] | None, threads: int)
     return cells
 
 
-def publish(text: str) -> None:
-    """Replace the page's section that has the same heading, or add it."""
-    heading = text.partition("\n")[0]
-    section = re.compile(rf"^{heading}\n.*?(?=^## |\Z)", re.MULTILINE | re.DOTALL)
-    page, found = section.subn(lambda _: text, PAGE.read_text())
-    PAGE.write_text((page if found else f"{page}\n{text}").rstrip() + "\n")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)} (default: all but gpu)")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="some functions or models")
     parser.add_argument("--sizes", nargs="+", type=int, help="for activations and paths")
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, nl.get_num_threads()}))
-    parser.add_argument(
-        "--publish", action="store_true", help=f"rewrite the figures of {PAGE.name}"
-    )
+    parser.add_argument("--publish", action="store_true", help="rewrite the figures in docs/")
     options = parser.parse_args()
     if unknown := set(options.suites).difference(SUITES):
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
@@ -92,12 +79,12 @@ def main() -> None:
             os.sched_setaffinity(0, cpus[-threads:])
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
                 cells += worker.submit(measure, suite, names, options.sizes, threads).result()
-        text = module.report(cells)
-        print(text, flush=True)
+        report = module.report(cells)
+        print(report, flush=True)
         if options.publish:
-            publish(text)
+            report.publish()
             if suite == "activations":
-                chart.draw(cells, PAGE.with_name(chart_name()))
+                chart.draw(cells, DOCS / chart_name())
 
 
 if __name__ == "__main__":

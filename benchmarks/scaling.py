@@ -12,7 +12,7 @@ import numpy as np
 from cells import Cell
 from layers import normal
 from nonlin import _core
-from report import machine, markdown_table, threads_label
+from report import Report, machine, markdown_table, threads_label
 from timing import OURS, Call, seconds_per_call
 
 #: At ten times this, a result is still within the cache of results.
@@ -63,7 +63,7 @@ def cells(names: list[str], threads: int) -> Iterator[Cell]:
         )
 
 
-def report(measured: list[Growth]) -> str:
+def report(measured: list[Growth]) -> Report:
     rows = [
         [row, *(f"{c.ratio:.1f}×" for c in measured if c.row == row), f"{cell.memory_ratio:.1f}×"]
         for row, cell in {cell.row: cell for cell in measured}.items()
@@ -74,4 +74,8 @@ def report(measured: list[Growth]) -> str:
         *(f"time, {threads_label(n)}" for n in counts),
         "memory",
     ]
-    return "\n\n".join(["## Ten times the size", machine(), markdown_table(heads, rows)]) + "\n\n"
+    about = (
+        "These are not ratios to a peer. They say how much nonlin's own time and memory grow with "
+        f"the number of rows, each of {COLUMNS:,} elements."
+    )
+    return Report("Ten times the size", machine(), [about, markdown_table(heads, rows)])

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from cells import Cell, race
-from report import machine, markdown_table, threads_label
+from report import Report, machine, markdown_table, threads_label
 from timing import OURS, Call
 
 ACTIVATIONS = ("gelu", "silu", "mish", "softplus", "elu", "tanh")
@@ -139,21 +139,28 @@ def _entry(cell: Cell) -> str:
     return f"{ratio} ({_duration(cell.seconds[OURS])} against {_duration(cell.seconds[PEER])})"
 
 
-def report(cells: Sequence[Cell]) -> str:
+def report(cells: Sequence[Cell]) -> Report:
     counts = list(dict.fromkeys(cell.threads for cell in cells))
-    rows = []
+    every, chosen = [], []
     for table in dict.fromkeys(cell.table for cell in cells):
         columns = [[c for c in cells if (c.table, c.threads) == (table, n)] for n in counts]
+        has_mean = table in ("activations", "LRN", "bilinear")
         for line in zip(*columns, strict=True):
-            rows.append([table, line[0].row, *map(_entry, line)])
-        if table in ("activations", "LRN", "bilinear"):
+            row = [table, line[0].row, *map(_entry, line)]
+            if has_mean:
+                every.append(row)
+            if not has_mean or any(cell.ratio < 1 for cell in line):
+                chosen.append(row)
+        if has_mean:
             means = (geometric_mean(cell.ratio for cell in column) for column in columns)
-            rows.append([table, "*geometric mean*", *(f"{mean:.2f}×" for mean in means)])
+            chosen.append([table, "*geometric mean*", *(f"{mean:.2f}×" for mean in means)])
     about = (
-        "How many times as fast `nonlin.torch` is as PyTorch's own function, in float32 and in "
-        "eager mode. Unless a row says otherwise, a call is the forward and `torch.autograd.grad`. "
-        f"The activations take {SIZE >> 20} Mi elements, a bilinear layer is (batch, M, N, K), and "
-        f"the models take {TOKENS} tokens."
+        "A cell says how many times as fast `nonlin.torch` is as PyTorch's own function, in "
+        "float32 and in eager mode, and is bold if it is slower. Unless a row says otherwise, a "
+        "call is the forward and `torch.autograd.grad`. "
+        f"The activations take {SIZE >> 20} Mi elements."
     )
-    figures = markdown_table(["", "", *map(threads_label, counts)], rows)
-    return "\n\n".join(["## Through PyTorch", machine(), about, figures]) + "\n\n"
+    heads = ["", "", *map(threads_label, counts)]
+    summary = [f"{about} The models take {TOKENS} tokens.", markdown_table(heads, chosen)]
+    details = [f"{about} A bilinear layer is (batch, M, N, K).", markdown_table(heads, every)]
+    return Report("Through PyTorch", machine(), summary, "pytorch", details)

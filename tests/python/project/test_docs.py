@@ -1,7 +1,9 @@
 """The manual's examples run, and its reference agrees with the package."""
 
 import doctest
+import importlib
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +14,7 @@ from accuracy import exact, formulas
 from records import DEFAULT_CASES
 
 ROOT = Path(__file__).parents[3]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if ">>>" in p.read_text()], ids=lambda p: p.name)
@@ -22,10 +24,42 @@ def test_examples(page):
     assert doctest.DocTestRunner().run(examples).failed == 0
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)$", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
-        assert (page.parent / target).exists()
+    for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def test_the_benchmark_publishes_its_summary_and_its_cells_apart(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    report, cells = map(importlib.import_module, ("report", "cells"))
+    monkeypatch.setattr(report, "machine", lambda: "A machine.")
+    monkeypatch.setattr(nl, "info", lambda: {"isa": "new"})
+    docs = shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    before, after = (docs / "performance.md").read_text().split(report.END)
+
+    for run in ("first", "second"):
+        measured = [
+            cells.Cell("softmax", f"{run} {row}", 10, 1, {"nonlin": 1, "torch": seconds})
+            for row, seconds in {"won": 2, "lost": 0.5}.items()
+        ]
+        report.layers_report(measured).publish(docs)
+
+    page = (docs / "performance.md").read_text()
+    added = page.removeprefix(before).removesuffix(report.END + after)
+    assert re.findall(r"^## .*|\w+ (?:won|lost) \| 1", added, re.M) == [
+        "## Layers on new",
+        "second lost | 1",
+    ]
+    own = (docs / re.search(r"\((benchmarks/.*)\)", added)[1]).read_text()
+    assert re.findall(r"^\| (\w+ (?:won|lost))", own, re.M) == ["second won", "second lost"]
 
 
 def test_the_reference_gives_the_real_defaults_and_saves():
