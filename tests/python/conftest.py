@@ -1,8 +1,9 @@
 import os
-import re
 import shlex
 import subprocess
 import sys
+import zlib
+from collections import defaultdict
 
 import gpu
 import nonlin as nl
@@ -11,13 +12,29 @@ from emulated import EmulatedCpu
 from nonlin import _core
 
 gpu.load_simulation()
+gpu.guard()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", type=int, metavar="N", help="run N cases of each test function")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if (count := config.getoption("sample")) is None:
+        return
+    cases = defaultdict(list)
+    # A hash picks the same cases in every run, and other parameters for each function.
+    for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
+        cases[item.nodeid.partition("[")[0]].append(item)
+    kept = {item for group in cases.values() for item in group[:count]}
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if re.search("cuda|cudnn|gpu|cupy|stream|test_backends", item.nodeid):
-            item.add_marker("gpu")
+def pytest_runtest_setup(item):
+    gpu.test_is_marked = item.get_closest_marker("gpu") is not None
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +45,7 @@ def _restore_settings():
     nl.set_num_threads(threads)
 
 
-@pytest.fixture(params=[*nl.info()["isas"], "cuda"])
+@pytest.fixture(params=[*nl.info()["isas"], gpu.CUDA])
 def kernels(request):
     """Runs calls on NumPy arrays on each instruction set, and on the GPU."""
     if request.param == "cuda":
@@ -39,7 +56,7 @@ def kernels(request):
         yield
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", gpu.CUDA])
 def device(request):
     gpu.require(request.param)
     return request.param
@@ -60,6 +77,8 @@ def python():
 
     def run(code, *, check=True, **settings):
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("NONLIN_", "OMP_"))}
+        if not gpu.test_is_marked:
+            inherited["CUDA_VISIBLE_DEVICES"] = ""
         done = subprocess.run(
             [sys.executable, "-c", code],
             env=inherited | settings,

@@ -8,6 +8,7 @@ from arrays import assert_close, normal
 from every_function import CALLS
 
 cupy = pytest.importorskip("cupy", reason="needs CuPy, a GPU and a build with NONLIN_CUDA=1")
+pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(autouse=True)

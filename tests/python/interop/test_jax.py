@@ -18,12 +18,12 @@ def _on_the_cpu():
         yield
 
 
-@pytest.fixture(params=["cpu", "gpu"])
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def place(request):
     if request.param == "gpu":
+        gpu.require_real()
         if jax.default_backend() != "gpu":
             pytest.skip("needs a JAX that has a GPU")
-        gpu.require_real()
     return jax.devices(request.param)[0]
 
 

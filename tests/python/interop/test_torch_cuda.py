@@ -1,15 +1,20 @@
 """PyTorch's CUDA tensors: the same results as on the CPU, on its stream and in its memory."""
 
+import gpu
 import nonlin as nl
 import nonlin.torch as nt
 import pytest
 import torch
 from torch_support import CALLS, normal
 
-pytestmark = [
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU and PyTorch for CUDA"),
-    pytest.mark.skipif("cuda" not in nl.backends(), reason="needs nonlin's cuda backend"),
-]
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def _on_a_real_gpu():
+    gpu.require_real()
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of PyTorch")
 
 
 @pytest.mark.parametrize("name", CALLS)

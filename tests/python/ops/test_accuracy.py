@@ -15,7 +15,7 @@ from records import CASES, RECORDS
 from_y_cases = pytest.mark.parametrize("case", [c for c in CASES if c.record.from_y], ids=str)
 
 
-@pytest.fixture(params=["here", "neon", "cuda"])
+@pytest.fixture(params=["here", "neon", gpu.CUDA])
 def ways(request):
     """Each way to evaluate a derivative: on this CPU's instruction sets, emulated NEON or a GPU."""
 

@@ -1,9 +1,10 @@
 """The GPU of the tests: a real one, or else the host simulation that ./dev test builds."""
 
+import functools
 import importlib.util
 import os
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from unittest import mock
 
 import nonlin as nl
@@ -17,6 +18,11 @@ from nonlin._device.device import HOST
 from nonlin._ops import dispatch
 from nonlin._runtime import cuda
 
+#: The parameter that takes a fixture or a test to the GPU.
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+#: Whether the running test has that mark. conftest.py sets it.
+test_is_marked = False
+
 
 def load_simulation():
     if path := os.environ.get("NONLIN_TEST_SIMULATION"):
@@ -26,11 +32,31 @@ def load_simulation():
         cuda._library_path = str  # Its stand-ins need no library.
 
 
+def guard():
+    """Fails a test that computes on a GPU or copies to one, if `-m gpu` would leave it out."""
+
+    def guarded(function, *args):
+        _check_mark()
+        return function(*args)
+
+    with suppress(ModuleNotFoundError):
+        module = importlib.import_module("nonlin._cuda")
+        for name in ("backend", "cudnn_backend", "upload", "download"):
+            setattr(module, name, functools.partial(guarded, getattr(module, name)))
+
+
+def _check_mark():
+    if not test_is_marked:
+        pytest.fail("a test that uses the GPU needs pytest.mark.gpu")
+
+
 def is_simulated():
     return hasattr(sys.modules.get("nonlin._cuda"), "simulated")
 
 
 def require(backend):
+    if backend != "cpu":
+        _check_mark()
     state = nl.info()["backends"][backend]
     if state != "available":
         # A run that is meant for a GPU must not pass by skipping.
@@ -41,6 +67,12 @@ def require_real():
     require("cuda")
     if is_simulated():
         pytest.skip("needs a real GPU, and this is the simulation")
+
+
+def require_simulation():
+    require("cuda")
+    if not is_simulated():
+        pytest.skip("reads the log of the simulation")
 
 
 @contextmanager

@@ -40,6 +40,7 @@ def test_an_unknown_backend(name, error):
         pass
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "call",
     [
@@ -60,6 +61,7 @@ def test_a_backend_chosen_by_name_never_falls_back(on_gpu, call):
                 call(data)
 
 
+@pytest.mark.gpu
 def test_the_choice_is_for_one_thread_and_task(on_gpu):
     async def choose(chosen, done):
         with nl.use_backend("cuda"):
@@ -82,6 +84,7 @@ def test_the_choice_is_for_one_thread_and_task(on_gpu):
             assert pool.submit(nl.relu, 1.0).result() == 1
 
 
+@pytest.mark.gpu
 def test_data_never_moves_by_itself(on_gpu):
     host = np.ones((2, 2))
     there = on_gpu(host)
@@ -101,6 +104,7 @@ def test_data_never_moves_by_itself(on_gpu):
     assert repr(there) == "Tensor(shape=(2, 2), dtype=float64, device='cuda:0')"
 
 
+@pytest.mark.gpu
 def test_two_gpus(on_gpu):
     if cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
@@ -113,14 +117,15 @@ def test_two_gpus(on_gpu):
     assert (gradient.device, gradient.numpy().tolist()) == ("cuda:0", [2, 4])
 
 
+@pytest.mark.gpu
 def test_a_bad_label_makes_the_loss_nan_on_a_gpu(on_gpu):
     loss = nl.cross_entropy(on_gpu(np.zeros((3, 2))), on_gpu([0, 2**40, -1]), reduction="none")
     np.testing.assert_allclose(loss.numpy(), [np.log(2), np.nan, np.nan])
 
 
+@pytest.mark.gpu
 def test_gpu_work_does_not_wait(on_gpu):
-    if not gpu.is_simulated():
-        pytest.skip("reads the log of the simulation")
+    gpu.require_simulation()
     x, w, labels = (
         on_gpu(normal((4, 3))),
         on_gpu(normal((3, 3, 3)), requires_grad=True),
@@ -147,6 +152,7 @@ def assert_cudnn_agrees(call, dtype, *arrays):
     assert_close(got, expected.astype(float), dtype, roundings)
 
 
+@pytest.mark.gpu
 @every_type
 @pytest.mark.parametrize("name", CUDNN_ACTIVATIONS)
 def test_cudnn_activations(dtype, name):
@@ -158,6 +164,7 @@ def test_cudnn_activations(dtype, name):
         assert_cudnn_agrees(lambda y: activation.backward(1.0, y=y), dtype, activation(x))
 
 
+@pytest.mark.gpu
 @every_layout
 @pytest.mark.parametrize("axis", [0, 1, -1])
 def test_cudnn_layers(layout, axis):
@@ -172,6 +179,7 @@ def test_cudnn_layers(layout, axis):
     assert_cudnn_agrees(lambda dy, x: nl.lrn.backward(dy, x, 3, 1.0, axis=axis), np.float32, dy, x)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "call",
     [
@@ -195,6 +203,7 @@ def test_cudnn_refuses_what_it_cannot_do(on_gpu, call):
     assert not out.numpy().any()
 
 
+@pytest.mark.gpu
 def test_a_graph_keeps_each_steps_backend(on_gpu):
     gpu.require("cudnn")
 
@@ -210,6 +219,7 @@ def test_a_graph_keeps_each_steps_backend(on_gpu):
         captured(x)
 
 
+@pytest.mark.gpu
 def test_the_script_for_compute_sanitizer_runs():
     gpu.require("cuda")
     runpy.run_path(Path(__file__).parents[2] / "cuda/every_kernel.py", run_name="__main__")

@@ -167,6 +167,7 @@ def test_arguments_that_share_memory(device):
     assert_same(run(nl.capture), run(lambda function: function))
 
 
+@pytest.mark.gpu
 def test_views_as_arguments_on_a_gpu():
     gpu.require("cuda")
 
@@ -350,6 +351,7 @@ def test_misuse_around_a_call():
         captured(np.zeros(2), {1})
 
 
+@pytest.mark.gpu
 def test_a_graph_runs_on_one_device():
     gpu.require("cuda")
     w, there = nl.Tensor([1.0]), nl.Tensor([1.0], device="cuda")
@@ -359,9 +361,9 @@ def test_a_graph_runs_on_one_device():
     assert w.item() == 1
 
 
+@pytest.mark.gpu
 def test_a_replay_on_a_gpu_does_not_wait():
-    if not gpu.is_simulated():
-        pytest.skip("reads the log of the simulation")
+    gpu.require_simulation()
     x = nl.Tensor(normal((3, 3)), device="cuda")
     captured = nl.capture(lambda x: nl.softmax(x @ x * 2))
     captured(x)

@@ -102,6 +102,7 @@ def test_refusals():
     assert not hasattr(nl.Tensor([1.0]), "__cuda_array_interface__")
 
 
+@pytest.mark.gpu
 def test_a_gpu_tensor_describes_itself():
     gpu.require("cuda")
     tensor = nl.Tensor(np.float32([[1, 2, 3], [4, 5, 6]]), device="cuda").T
@@ -124,12 +125,12 @@ def test_a_gpu_tensor_describes_itself():
         tensor.__dlpack__(stream=0)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("stream", "waits"), [(None, False), (1, False), (-1, False), (2, True), (77, True)]
 )
 def test_only_another_stream_waits_for_ours(stream, waits):
-    if not gpu.is_simulated():
-        pytest.skip("reads the log of the simulation")
+    gpu.require_simulation()
     tensor = nl.Tensor([1.0, 2.0], device="cuda")
     cuda.take_log()
     capsule = nl.exp(tensor).__dlpack__(stream=stream)
@@ -138,6 +139,7 @@ def test_only_another_stream_waits_for_ours(stream, waits):
     assert ("synchronize" in [entry[0] for entry in cuda.take_log()]) == (stream not in (None, 1))
 
 
+@pytest.mark.gpu
 def test_a_real_torch_stream_is_ordered_with_ours():
     gpu.require_real()
     if not torch.cuda.is_available():
