@@ -16,7 +16,7 @@ gpu.guard()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sample", type=int, metavar="N", help="run N cases of each test function")
+    parser.addoption("--sample", type=int, metavar="N", help="N cases of each test function")
 
 
 @pytest.hookimpl(trylast=True)
