@@ -146,6 +146,7 @@ def work():
 TOTAL = str(2 * 4000 * 64 + 64 * 64 + 4000.0)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("imports", ["torch, nonlin as nl", "nonlin as nl, torch"])
 def test_a_fork_after_threaded_work_beside_pytorch(python, imports):
     code = f"""
@@ -194,6 +195,7 @@ for call in (
     assert python(code, NONLIN_NUM_THREADS="2").split() == [TOTAL] * 8
 
 
+@pytest.mark.heavy
 def test_no_growth_over_100_000_calls(python):
     code = """
 import ctypes, gc, numpy as np, nonlin as nl

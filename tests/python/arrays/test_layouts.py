@@ -151,6 +151,7 @@ def test_empty_and_high_rank(shape):
     assert_same_bits(nl.relu.backward(1.0, y=x, out=x.copy()), x)
 
 
+@pytest.mark.heavy
 def test_more_than_2_to_the_31_elements():
     # A broadcast input keeps this to the 4 GiB of the result.
     x = np.broadcast_to(np.arange(-512, 512, dtype=np.float16), (2**21 + 1, 1024))

@@ -321,6 +321,7 @@ names = [result.name for result in results]
 """
 
 
+@pytest.mark.heavy
 def test_task_names_depend_on_the_call_alone(python):
     here = {}
     exec(NAMES, here)
@@ -329,6 +330,7 @@ def test_task_names_depend_on_the_call_alone(python):
     assert dask.utils.key_split(here["names"][0]).startswith("elu")
 
 
+@pytest.mark.heavy
 def test_every_kind_of_task_runs_on_a_cluster(python, tmp_path):
     pytest.importorskip("distributed")
     code = f"""{NAMES}
@@ -343,6 +345,7 @@ with distributed.Client(
     assert python(code) == "True"
 
 
+@pytest.mark.heavy
 def test_the_example_streams_more_than_its_workers_may_hold():
     pytest.importorskip("distributed")
     example = Path(__file__).parents[3] / "examples/dask_cluster.py"

@@ -117,12 +117,14 @@ def test_other_refusals():
         nl.relu(x)
 
 
+@pytest.mark.heavy
 def test_small_results_arrive_quietly(capfd):
     results = [nl.square(jnp.full(size, 3.0)) for size in range(1, 17)]
     assert all((y == 9).all() for y in results)
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.heavy
 def test_a_result_stays_on_its_device_and_shards_are_refused(python):
     code = """
 import jax, nonlin as nl, numpy as np

@@ -208,6 +208,7 @@ def test_nonlins_own_tensors_are_not_mixed_in():
             call(theirs)
 
 
+@pytest.mark.heavy
 def test_bfloat16_without_ml_dtypes(python):
     code = """
 import sys
@@ -220,6 +221,7 @@ nl.relu(torch.ones(2).bfloat16())
     assert "relu: bfloat16 needs the package ml_dtypes" in python(code, check=False)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("first", ["nonlin", "torch"])
 def test_both_libraries_share_one_pool_of_threads(python, first):
     code = f"""
@@ -255,6 +257,7 @@ def test_a_result_in_torchs_own_memory(shape, dtype):
     assert not tensor._is_view()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("ours", "theirs"), [(2, 4), (4, 2)])
 def test_different_thread_counts_do_not_restart_the_workers(python, ours, theirs):
     code = f"""

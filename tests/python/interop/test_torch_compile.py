@@ -89,6 +89,7 @@ def network_inputs(batch):
     return *leaves((batch, 4, 3), (5, 6, 6)), torch.arange(batch)
 
 
+@pytest.mark.heavy
 def test_inductor():
     compiled = torch.compile(network, fullgraph=True)
     assert_compiles_alike(compiled, network, *network_inputs(3))
@@ -100,6 +101,7 @@ def test_inductor_keeps_an_input_that_its_graph_overwrites():
     assert_compiles_alike(lambda x: compiled(x * 1), nt.elu, *leaves((9,)))
 
 
+@pytest.mark.heavy
 def test_one_graph_serves_every_batch_size():
     compiled = torch.compile(network, fullgraph=True, dynamic=True, backend="aot_eager")
     assert_compiles_alike(compiled, network, *network_inputs(2))
@@ -156,6 +158,7 @@ def test_other_defaults_compile_once_allowed():
     assert_compiles_alike(compiled, activation, *leaves((9,)))
 
 
+@pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `functools.lru_cache`")
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 def test_a_derivative_runs_outside_the_graph():

@@ -55,6 +55,7 @@ def test_the_model_itself_may_be_the_module():
     assert (nt.swap(model), type(model)) == (1, nt.SiLU)
 
 
+@pytest.mark.heavy
 def test_hugging_faces_activations(transformers):
     from transformers.activations import ACT2FN
 
@@ -79,6 +80,7 @@ def logits_and_gradients(model):
     return [output.logits.detach(), *torch.autograd.grad(output.loss, list(model.parameters()))]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("name", "kind", "count"),
     [

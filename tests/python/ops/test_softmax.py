@@ -51,6 +51,7 @@ def test_accuracy_on_rows_of_every_length(dtype):
         assert_within_bounds(np.ascontiguousarray(x.T), 0)
 
 
+@pytest.mark.heavy
 @every_type
 def test_accuracy_on_a_row_of_five_million(dtype):
     assert_within_bounds(normal(5_000_000, dtype), 0)

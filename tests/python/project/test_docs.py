@@ -75,6 +75,7 @@ def test_the_reference_gives_the_real_defaults_and_saves():
         assert str(nl.ACTIVATIONS[name].saves) == saves
 
 
+@pytest.mark.heavy
 def test_the_demo():
     printed = subprocess.check_output([sys.executable, ROOT / "examples/demo.py"], text=True)
     rows = re.findall(r"^(\w+)('?) .*× +(\S+) +(\S+) +\S+ +(\S+)$", printed, re.M)

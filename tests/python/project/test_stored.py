@@ -63,6 +63,7 @@ def test_an_exported_program_loads_and_trains(release):
     assert_computes_as_expected(program.module(), release, "program")
 
 
+@pytest.mark.heavy
 def test_loading_needs_no_import_beforehand(release, python):
     code = f"""import pickle, pathlib
 for file in sorted(pathlib.Path({str(release)!r}).glob("*.pickle")):

@@ -21,6 +21,7 @@ def test_info_and_its_printout(capsys):
     assert f"cuda: {info['backends']['cuda']}\n" in printed
 
 
+@pytest.mark.heavy
 def test_the_instruction_set(python):
     show = "import nonlin as nl; print(nl.info()['isa'])"
     isas = nl.info()["isas"]
@@ -30,6 +31,7 @@ def test_the_instruction_set(python):
         assert f"NONLIN_ISA is '{lacking}'" in python(show, NONLIN_ISA=lacking, check=False)
 
 
+@pytest.mark.heavy
 def test_the_default_number_of_threads(python):
     assert python(THREADS, NONLIN_NUM_THREADS="5", OMP_NUM_THREADS="3") == "5"
     assert python(THREADS, OMP_NUM_THREADS="3,2") == "3"

@@ -219,6 +219,7 @@ def test_a_graph_keeps_each_steps_backend(on_gpu):
         captured(x)
 
 
+@pytest.mark.heavy
 @pytest.mark.gpu
 def test_the_script_for_compute_sanitizer_runs():
     gpu.require("cuda")

@@ -117,6 +117,7 @@ def test_the_tape_keeps_only_what_an_op_saves(function, keeps_x, keeps_y):
     assert [reference() for reference in memory] == [None, None]
 
 
+@pytest.mark.heavy
 def test_a_long_tape():
     x = y = leaf(1.0)
     for _ in range(20_000):
