@@ -19,8 +19,6 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 WHEELS = ROOT / "build/wheels"
 BUILD_TOOLS, OBJECTS, SITE = (ROOT / "build/gpu" / name for name in ("tools", "objects", "site"))
-#: An interrupted command has this long to report what it found, within its stage's limit.
-GRACE_SECONDS = 10
 FAILURE_LINES = 8
 
 ENVIRONMENT = {
@@ -82,7 +80,7 @@ def stages(only: list[str]) -> dict[str, Stage]:
 
 def run(command: str, environment: dict[str, str], log: Path, seconds: float) -> str:
     """Appends the command's output to the log, and says how it ended."""
-    if seconds <= GRACE_SECONDS:
+    if seconds <= 0:
         return "NOT RUN, no time left"
     with log.open("a") as output:
         process = subprocess.Popen(
@@ -95,15 +93,12 @@ def run(command: str, environment: dict[str, str], log: Path, seconds: float) ->
             start_new_session=True,
         )
     try:
-        status = process.wait(seconds - GRACE_SECONDS)
+        status = process.wait(seconds)
         return f"FAILED with status {status}" if status else "passed"
     except subprocess.TimeoutExpired:
-        os.killpg(process.pid, signal.SIGINT)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(GRACE_SECONDS)
         return "TIMED OUT"
     finally:
-        # A worker that is left over would hold the GPU during the next stage.
+        # The whole group, as a worker that is left over would hold the GPU during the next stage.
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
 
@@ -155,9 +150,8 @@ def main() -> None:
     if "build" not in chosen and not SITE.exists():
         parser.error("nothing is built; add the stage build")
 
-    # Either stops the running command too. A background job would pass on an ignored SIGINT.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+    # As an exception, the signal stops the running command too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     deadline, failed = time.monotonic() + options.seconds, False
     options.out.mkdir(parents=True, exist_ok=True)
     with (options.out / "summary.txt").open("w") as summary:

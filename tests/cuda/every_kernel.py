@@ -42,6 +42,8 @@ def main():
     for dtype in (np.float32, np.float64, np.float16, ml_dtypes.bfloat16):
         for index, result in enumerate(results(dtype)):
             assert not np.isnan(result.numpy().astype(float)).any(), (dtype, index)
+        # A run that reaches its time limit then shows how far it came.
+        print(f"{np.dtype(dtype)}: {index + 1} results")
 
 
 if __name__ == "__main__":

@@ -37,6 +37,12 @@ def pytest_runtest_setup(item):
     gpu.test_is_marked = item.get_closest_marker("gpu") is not None
 
 
+def pytest_runtest_logreport(report):
+    # ./dev gpu may reach its time limit before pytest's own report, which comes at the end.
+    if report.failed and os.environ.get("NONLIN_TEST_GPU"):
+        print(f"\nFAILED {report.nodeid}\n{report.longreprtext}")
+
+
 @pytest.fixture(autouse=True)
 def _restore_settings():
     isa, threads = nl.info()["isa"], nl.get_num_threads()
