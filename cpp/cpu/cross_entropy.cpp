@@ -61,20 +61,14 @@ class CrossEntropy {
     if (!call_.weight) return nullptr;
     require(call_.weight->size() == layout_.length, "expected one weight for each class");
     Elements(*call_.weight).copy_to(weight_buffer_[0], 0, layout_.length);
-    round_to(call_.logits.dtype, weight_buffer_[0], layout_.length);
     return weight_buffer_[0];
   }
 
   typename RowLoop<T>::Arrays number_arrays() const {
     const ArrayView& logits = call_.logits;
-    typename RowLoop<T>::Arrays arrays{layout_.number(logits), {}, {}, {}, {}};
+    typename RowLoop<T>::Arrays arrays{layout_.number(logits), {}, {}, {}};
     if (call_.dlogits) arrays.out = layout_.number(*call_.dlogits);
-    if (!has_labels_) {
-      arrays.other = layout_.number(call_.target);
-      if (is_half(logits.dtype) && call_.target.dtype != logits.dtype) {
-        arrays.other_rounding = logits.dtype;
-      }
-    }
+    if (!has_labels_) arrays.other = layout_.number(call_.target);
     if (weights_ && has_classes_) {
       int64_t strides[kMaxRank] = {};
       strides[logits.rank() - 1] = sizeof(T);
@@ -120,7 +114,6 @@ class CrossEntropy {
     if (dloss_) {
       dloss_->copy_to(values, per_row_ ? origin.row : 0, per_row_ ? tile.rows : 1);
       if (!per_row_) std::fill_n(values + 1, tile.rows - 1, values[0]);
-      round_to(call_.logits.dtype, values, tile.rows);
     }
 
     Precise<T> group_loss = 0;

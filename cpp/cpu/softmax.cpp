@@ -12,8 +12,7 @@ void run(const SoftmaxCall& call) {
       .x = layout.number(call.saved),
       .other = call.dy ? std::optional(layout.number(*call.dy)) : std::nullopt,
       .weights = {},
-      .out = layout.number(call.out),
-      .other_rounding = {}};
+      .out = layout.number(call.out)};
   if (call.out.size() == 0) return;
 
   const SoftmaxKernels<T>& kernels = selected_kernels().softmax.of<T>();

@@ -9,7 +9,7 @@ template <class T>
 void run(const SumCall& call) {
   const RowLayout layout(call.x, call.row_rank);
   require(call.out.size() == layout.rows, "expected one sum for each row");
-  const typename RowLoop<T>::Arrays arrays{layout.number(call.x), {}, {}, {}, {}};
+  const typename RowLoop<T>::Arrays arrays{layout.number(call.x), {}, {}, {}};
   const Elements out(call.out);
   const auto write_sums = [&](const RowTile<T>& tile, const TileOrigin& origin) {
     T* sums = tile.fields + kMass * tile.pitch;

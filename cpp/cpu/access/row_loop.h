@@ -64,8 +64,6 @@ class RowLoop {
   struct Arrays {
     Elements x;
     std::optional<Elements> other, weights, out;
-    /// What `other` is rounded to first, if anything.
-    std::optional<DType> other_rounding;
   };
 
   /// `settings` gives every tile its `safe`, `keep` and `spread`.
@@ -202,17 +200,16 @@ class RowLoop {
       const int64_t count = tile.columns ? tile.rows : tile.rows * tile.length;
       return own_stride ? array.find<T>(layout_.index(origin.row, origin.along), count) : nullptr;
     };
-    const auto read = [&](const Elements& array, Buffer which, std::optional<DType> rounding) {
-      if (T* found = rounding ? nullptr : find(array)) return found;
+    const auto read = [&](const Elements& array, Buffer which) {
+      if (T* found = find(array)) return found;
       for_each_run(tile, origin, [&](int64_t index, int64_t count, int64_t offset) {
         array.copy_to(buffer(part, which) + offset, index, count);
-        if (rounding) round_to(*rounding, buffer(part, which) + offset, count);
       });
       return buffer(part, which);
     };
-    tile.x = read(arrays_.x, kX, {});
-    if (arrays_.other) tile.other = read(*arrays_.other, kOther, arrays_.other_rounding);
-    if (arrays_.weights) tile.weights = read(*arrays_.weights, kWeights, {});
+    tile.x = read(arrays_.x, kX);
+    if (arrays_.other) tile.other = read(*arrays_.other, kOther);
+    if (arrays_.weights) tile.weights = read(*arrays_.weights, kWeights);
     if (arrays_.out) {
       T* found = find(*arrays_.out);
       tile.out = found ? found : buffer(part, kOut);
@@ -225,7 +222,7 @@ class RowLoop {
 
   /// The stride with which a tile of columns can be used where it lies in every array, or else 0.
   int64_t shared_stride(const RowTile<T>& tile, const TileOrigin& origin) const {
-    if (!layout_.has_one_axis || arrays_.other_rounding) return 0;
+    if (!layout_.has_one_axis) return 0;
     const auto stride_in = [&](const Elements& array) -> int64_t {
       const T* first = array.find<T>(layout_.index(origin.row, 0), tile.rows);
       const T* second = array.find<T>(layout_.index(origin.row, 1), tile.rows);

@@ -83,7 +83,7 @@ struct Loss : LossArguments<Scalar> {
       V loss = (is_void ? V(0) : mass * scalar::log1p(others)) + gap;
 
       if (op_.dloss.data) {
-        slope_ = rounded(load_as<T>(op_.dloss.at(row_), op_.dloss.dtype)) / op_.divisor.value();
+        slope_ = V::of(load_as<T>(op_.dloss.at(row_), op_.dloss.dtype)) / op_.divisor.value();
         V scale = slope_ * mass / (1 + others);
         scale_ = is_void && !any(abs(slope_) == V::infinity) ? V(0) : scale;
         // The top class's p - 1 is minus the others' share, which has the digits.
@@ -107,10 +107,9 @@ struct Loss : LossArguments<Scalar> {
    private:
     static constexpr int64_t kNone = -1, kIgnored = -2, kBad = -3;
 
-    NL_DEVICE V rounded(T x) const { return V::of(rounded_to(op_.logits.starts.dtype, x)); }
     NL_DEVICE V weight(int64_t at) const { return op_.weights ? V::of(op_.weights[at]) : V(1); }
     NL_DEVICE V coefficient(V probability, int64_t at) const {
-      return fma(rounded(probability.r[0]), V::of(op_.keep), V::of(op_.spread)) * weight(at);
+      return fma(probability, V::of(op_.keep), V::of(op_.spread)) * weight(at);
     }
 
     const Loss& op_;
@@ -146,7 +145,9 @@ class CrossEntropy {
     if (has_labels_) arguments.labels = Strided<>(target.view());
     if (call_.dlogits) arguments.dloss = dloss_of_rows();
     if (call_.loss) arguments.losses = Strided<>(losses_of_rows());
-    arguments.weights = call_.weight ? weights() : nullptr;
+    arguments.weights = call_.weight
+                            ? weights_.emplace(queue_, *call_.weight, kTypeOf<T>).template data<T>()
+                            : nullptr;
     arguments.classes = classes_;
     arguments.ignore_index = call_.ignore_index;
     arguments.keep = T(1 - call_.smoothing);
@@ -177,12 +178,6 @@ class CrossEntropy {
     return *summands_;
   }
 
-  const T* weights() {
-    const DType dtype = is_half(call_.logits.dtype) ? call_.logits.dtype : kTypeOf<T>;
-    const Input& rounded = rounded_weights_.emplace(queue_, *call_.weight, dtype);
-    return weights_.emplace(queue_, rounded.view(), kTypeOf<T>).template data<T>();
-  }
-
   Divisor divisor(const ArrayView& labels, const T* class_weights) {
     if (call_.reduction != Reduction::mean) return {1};
     if (!has_labels_) return {double(rows_)};
@@ -198,7 +193,7 @@ class CrossEntropy {
   const CrossEntropyCall& call_;
   const int64_t rows_, classes_;
   const bool has_labels_, per_row_;
-  std::optional<Input> dloss_, rounded_weights_, weights_;
+  std::optional<Input> dloss_, weights_;
   std::optional<Output> losses_;
   /// The rows' losses, on their way to a sum or a mean.
   std::optional<Scratch<T>> summand_memory_;

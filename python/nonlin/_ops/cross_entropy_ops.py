@@ -132,7 +132,7 @@ class _Call:
 
     def checked_dloss(self, dloss: Any) -> Array:
         if type(dloss) in (int, bool):
-            dloss = rounded_number(self._function, "dloss", dloss, self._dtype)
+            dloss = rounded_number(self._function, "dloss", dloss, compute_type(self._dtype))
         array = self._device.array(self._function, "dloss", dloss)
         return broadcast_like(self._function, "dloss", array, "the loss", self._loss_shape)
 

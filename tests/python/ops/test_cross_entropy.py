@@ -134,7 +134,7 @@ def test_nan_stays_in_its_row():
 
 
 @every_type
-def test_everything_is_cast_to_the_logits_type(dtype):
+def test_everything_is_cast_to_the_compute_type(dtype):
     logits = normal((50, 7), dtype)
     probabilities, weight, dloss = (abs(normal(s, np.float64)) for s in ((50, 7), 7, 50))
 
@@ -142,7 +142,8 @@ def test_everything_is_cast_to_the_logits_type(dtype):
         options = {"weight": cast(weight), "reduction": "none"}
         return nl.cross_entropy.backward(cast(dloss), logits, cast(probabilities), **options)
 
-    assert_same_bits(gradient(np.asarray), gradient(lambda array: array.astype(dtype)))
+    compute = np.float64 if dtype is np.float64 else np.float32
+    assert_same_bits(gradient(np.asarray), gradient(lambda array: array.astype(compute)))
 
 
 @pytest.mark.parametrize("kind", [bool, np.int8, np.uint16, ">i8"])
@@ -215,3 +216,13 @@ def test_integer_logits_are_not_copied():
     nl.set_num_threads(1)
     assert nl.cross_entropy(logits, labels) == pytest.approx(np.log(1000), rel=1e-15)
     assert all_bytes(lambda: nl.cross_entropy(logits, labels)) < logits.nbytes / 2
+
+
+@pytest.mark.usefixtures("kernels")
+def test_weights_probabilities_and_dloss_are_not_rounded_to_16_bits():
+    logits, loss, slope = np.float16([[0, 1]]), np.log1p(np.exp(-1)), 1 / (1 + np.e)
+    assert_close(nl.cross_entropy(logits, [1], weight=np.float32([1, 1e5])), loss, np.float16)
+    assert_close(nl.cross_entropy(logits, np.float32([[0, 1e5]])), 1e5 * loss, np.float16)
+    for dloss in (100_000, np.float32(1e5)):
+        gradient = nl.cross_entropy.backward(dloss, logits, [1])
+        assert_close(gradient, np.array([[1e5, -1e5]]) * slope, np.float16)

@@ -22,9 +22,9 @@ def lazy_loss(op: Loss, given: Values, dtype: DType) -> dict[str, Any]:
     if has_labels:
         values["target"] = _checked_labels(op, logits.shape[op.axis], target)
     else:
-        values["target"] = cast(target, dtype)
+        values["target"] = target
     if "weight" in given:
-        values["weight"] = cast(given["weight"], dtype)
+        values["weight"] = cast(given["weight"], wide)
 
     divisor: Any = 1
     if op.reduction == "mean" and has_labels:
@@ -39,8 +39,8 @@ def lazy_loss(op: Loss, given: Values, dtype: DType) -> dict[str, Any]:
         results[OUT] = rows if op.reduction == "none" else _divided(total(rows), divisor)
     if isinstance(op, (Backward, ValueAndGrad)):
         dloss = given.get("dloss", 1)
-        dloss = rounded_number(op.function, "dloss", dloss, dtype) if is_number(dloss) else dloss
-        dloss = cast(dloss, dtype)
+        dloss = rounded_number(op.function, "dloss", dloss, wide) if is_number(dloss) else dloss
+        dloss = cast(dloss, wide)
         values["dloss"] = _divided(dloss, divisor) if op.reduction == "mean" else dloss
         results["dlogits" if results else OUT] = map_op(Backward(**options), values, wide)[OUT]
     return results
