@@ -11,8 +11,9 @@ from nonlin._array.types import Array
 from nonlin._core import Kernel, Pass
 from nonlin._device.device import Device
 from nonlin._ops.dispatch import apply
-from nonlin._ops.moves import Reshape, Spread, Transpose
+from nonlin._ops.moves import Linear, Reshape, Spread, Transpose, new_axes
 from nonlin._ops.op import OUT, Op, Values
+from nonlin._ops.signature import Shapes, Signature, same_shape
 from nonlin._runtime.arguments import flag
 
 MOST_IN_BLAS = 2**31 - 1  # It counts in 32 bits.
@@ -23,6 +24,14 @@ class Binary(Op):
     """Takes a and b."""
 
     function: Literal["add", "subtract", "multiply", "divide"]
+    stored_name = "arithmetic.Binary"
+    is_arithmetic = True
+
+    def signature(self, shapes: Shapes) -> Signature:
+        return same_shape(shapes, self.results)
+
+    def formula(self, xp: Any, values: Values) -> Values:
+        return {OUT: getattr(xp, self.function)(values["a"], values["b"])}
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         arrays, dtype = device.arrays(self.function, values)
@@ -43,7 +52,8 @@ class Binary(Op):
             return ("b", OUT) if "b" in need else ("b",)
         return ()
 
-    def gradients(self, dy: Any, saved: Values, need: Collection[str]) -> dict[str, Any]:
+    def gradients(self, incoming: Values, saved: Values, need: Collection[str]) -> Values:
+        dy = incoming[OUT]
         if self.function == "multiply":
             return {name: multiply(dy, saved[_OTHER[name]]) for name in need}
         if self.function == "divide":
@@ -65,13 +75,17 @@ def negate(x: Any) -> Any:
 
 
 @dataclass
-class Sum(Op):
+class Sum(Linear):
     """Takes x, of this shape."""
 
     function: Literal["sum", "mean"]
     shape: Shape
     axis: Axis
     keepdims: bool
+    stored_name = "arithmetic.Sum"
+
+    def signature(self, shapes: Shapes) -> Signature:
+        return new_axes(shapes, len(self.shape) - (0 if self.keepdims else len(self._axes())))
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         arrays, dtype = device.arrays(self.function, values)
@@ -83,12 +97,12 @@ class Sum(Op):
         device.own_backend.sum(len(axes), self._divisor(), rows, result)
         return {OUT: result}
 
-    def gradients(self, dy: Any, saved: Values, need: Collection[str]) -> dict[str, Any]:
+    def transposed(self, dy: Any) -> Any:
         if self.function == "mean":
             # A count may be too large for a 16-bit type, which a parameter is not rounded to.
             dy = apply(Scale(1 / max(self._divisor(), 1)), {"x": dy})
         kept = apply(Reshape(self._kept_shape()), {"x": dy})
-        return {"x": apply(Spread(self.shape), {"x": kept})}
+        return apply(Spread(self.shape), {"x": kept})
 
     def _axes(self) -> tuple[int, ...]:
         return row_axes(self.function, self.axis, len(self.shape), coerce=False)
@@ -102,11 +116,19 @@ class Sum(Op):
 
 
 @dataclass
-class Scale(Op):
+class Scale(Linear):
     """Takes x. The factor is rounded to the compute type, and not to that of x."""
 
     factor: float
     function = "scale"
+    stored_name = "arithmetic.Scale"
+    is_arithmetic = True
+
+    def signature(self, shapes: Shapes) -> Signature:
+        return same_shape(shapes, self.results)
+
+    def formula(self, xp: Any, values: Values) -> Values:
+        return {OUT: values["x"] * self.factor}
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         arrays, dtype = device.arrays(self.function, values)
@@ -115,14 +137,18 @@ class Scale(Op):
         device.own_backend.elementwise(kernel, (arrays["x"],), result)
         return {OUT: result}
 
-    def gradients(self, dy: Any, saved: Values, need: Collection[str]) -> dict[str, Any]:
-        return {"x": apply(self, {"x": dy})}
+    def transposed(self, dy: Any) -> Any:
+        return apply(self, {"x": dy})
 
 
 class Matmul(Op):
     """Takes a and b."""
 
     function = "matmul"
+    stored_name = "arithmetic.Matmul"
+
+    def signature(self, shapes: Shapes) -> Signature:
+        return Signature(shapes, {"a": (0, 1), "b": (1, 2)}, {OUT: (0, 2)})
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         arrays, dtype = device.arrays(self.function, values)
@@ -141,9 +167,9 @@ class Matmul(Op):
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
         return [_OTHER[name] for name in need]
 
-    def gradients(self, dy: Any, saved: Values, need: Collection[str]) -> dict[str, Any]:
+    def gradients(self, incoming: Values, saved: Values, need: Collection[str]) -> Values:
         return {
-            name: apply(self, {name: dy, other: apply(Transpose(), {"x": saved[other]})})
+            name: apply(self, {name: incoming[OUT], other: apply(Transpose(), {"x": saved[other]})})
             for name, other in _OTHER.items()
             if name in need
         }

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -13,13 +13,14 @@ from nonlin import _core
 from nonlin._array.axes import checked_axis, rows_last
 from nonlin._array.parameters import real_parameter
 from nonlin._array.shapes import Shape, broadcast_like
-from nonlin._array.types import Array, compute_type, result_type, rounded_number
+from nonlin._array.types import FLOAT64, Array, DType, compute_type, result_type, rounded_number
 from nonlin._device.device import Device
 from nonlin._ops import softmax
-from nonlin._ops.arithmetic import Scale, multiply
+from nonlin._ops.arithmetic import Binary, Scale, multiply
 from nonlin._ops.dispatch import apply
 from nonlin._ops.moves import Reshape
-from nonlin._ops.op import OUT, Op, Values
+from nonlin._ops.op import OUT, Blocks, Gradient, Op, Underived, Values
+from nonlin._ops.signature import Shapes, Signature
 from nonlin._runtime.arguments import choice, integer
 
 Reduction = Literal["mean", "sum", "none"]
@@ -34,15 +35,22 @@ class Loss(Op):
     label_smoothing: float
     reduction: Reduction
 
-
-class Forward(Loss):
-    """Takes logits, target and perhaps weight."""
-
-    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
-        call = _Call(self, device, values)
-        loss = call.new_loss()
-        call.run(loss, None, None)
-        return {OUT: loss}
+    def signature(self, shapes: Shapes) -> Signature:
+        axes = tuple(range(len(shapes["logits"])))
+        classes = checked_axis(self.function, self.axis, len(axes))
+        rows = axes[:classes] + axes[classes + 1 :]
+        loss = rows if isinstance(self.reduction, str) and self.reduction == "none" else ()
+        has_labels = len(shapes["target"]) != len(axes)
+        target = rows if has_labels else axes
+        return Signature(
+            shapes,
+            {"logits": axes, "target": target, "weight": (classes,), "dloss": loss},
+            {name: axes if name in self.by_formula else loss for name in self.results},
+            reduced=(classes,),
+            like=dict.fromkeys(self.by_formula, "logits"),
+            untyped=("target", "weight", "dloss"),
+            indices=("target",) * has_labels,
+        )
 
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
         if "weight" in need:
@@ -52,7 +60,68 @@ class Forward(Loss):
             )
         return [name for name in values if name != "target" or "logits" in need]
 
-    def gradients(self, dy: Any, saved: Values, need: Collection[str]) -> dict[str, Any]:
+    def formula(self, xp: Any, values: Values) -> Values:
+        """The gradient for the logits."""
+        logits, target = xp.moveaxis(values["logits"], self.axis, -1), values["target"]
+        classes, smoothing = logits.shape[-1], float(self.label_smoothing)
+        weight, ones = values.get("weight", 1), xp.ones_like(logits)
+        if target.ndim == logits.ndim:
+            p, kept = xp.moveaxis(target, self.axis, -1), ones > 0
+            divisor = math.prod(logits.shape[:-1])
+        else:
+            kept = target[..., None] != self.ignore_index
+            p = ones * (kept & (target[..., None] == xp.arange(classes, device=target.device)))
+            divisor = xp.where(xp.any(kept), xp.sum(p * weight), 1)
+        slope = values["dloss"][..., None] if "dloss" in values else ones
+        slope = xp.where(kept, slope / divisor if self.reduction == "mean" else slope, 0)
+        q = weight * ((1 - smoothing) * p + smoothing / max(classes, 1))
+        dlogits = softmax.softmax(xp.where(kept, logits, 0)) * xp.sum(q, axis=-1, keepdims=True) - q
+        return dict.fromkeys(self.by_formula, xp.moveaxis(slope * dlogits, -1, self.axis))
+
+    def in_blocks(self, blocks: Blocks, values: Values, types: Mapping[str, DType]) -> Values:
+        """A mean is the blocks' sums over one divisor, which counts the labels of them all."""
+        values, shape = dict(values), values["logits"].shape
+        divisor: Any = np.float64(math.prod(np.delete(shape, self.axis).tolist()))
+        if np.ndim(values["target"]) < len(shape):
+            check = functools.partial(
+                _check_labels, self.function, shape[self.axis], self.ignore_index
+            )
+            values["target"] = blocks.checked(values["target"], check)
+            counted: Values = {
+                name: values[name] for name in ("target", "weight") if name in values
+            }
+            count = _LabelWeight(self.function, self.ignore_index)
+            divisor = blocks.map(count, counted, {OUT: FLOAT64})[OUT]
+        if self.reduction != "mean":
+            return blocks.map(self, values, types)
+
+        def divided(value: Any, dtype: DType) -> Any:
+            return blocks.map(Binary("divide"), {"a": value, "b": divisor}, {OUT: dtype})[OUT]
+
+        summed, results = vars(replace(self, reduction="sum")), {}
+        for name, dtype in types.items():
+            if name in self.by_formula:
+                given = values | {"dloss": divided(values.get("dloss", 1), FLOAT64)}
+                results[name] = blocks.map(Backward(**summed), given, {OUT: dtype})[OUT]
+            else:
+                total = blocks.map(Forward(**summed), values, {OUT: FLOAT64})[OUT]
+                results[name] = divided(total, dtype)
+        return results
+
+
+class Forward(Loss):
+    """Takes logits, target and perhaps weight."""
+
+    stored_name = "cross_entropy_ops.Forward"
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        call = _Call(self, device, values)
+        loss = call.new_loss()
+        call.run(loss, None, None)
+        return {OUT: loss}
+
+    def gradients(self, incoming: Values, saved: Values, need: Collection[str]) -> Values:
+        dy = incoming[OUT]
         gradients = {"target": self._target_gradient(dy, saved)} if "target" in need else {}
         if "logits" in need:
             op = replace(Backward(**vars(self)), function=f"{self.function}.backward")
@@ -78,6 +147,10 @@ class Forward(Loss):
 class ValueAndGrad(Forward):
     """Gives dlogits as well."""
 
+    stored_name = "cross_entropy_ops.ValueAndGrad"
+    results = (OUT, "dlogits")
+    by_formula = ("dlogits",)
+
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         call = _Call(self, device, values)
         loss, dlogits = call.new_loss(), call.new_gradient()
@@ -85,14 +158,38 @@ class ValueAndGrad(Forward):
         return {OUT: loss, "dlogits": dlogits}
 
 
-class Backward(Loss):
+class Backward(Loss, Gradient):
     """Takes dloss and the forward's values."""
+
+    stored_name = "cross_entropy_ops.Backward"
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         call = _Call(self, device, values)
         dloss, dlogits = call.checked_dloss(values["dloss"]), call.new_gradient()
         call.run(None, dloss, dlogits)
         return {OUT: dlogits}
+
+
+@dataclass
+class _LabelWeight(Underived):
+    """Takes checked labels as target, and perhaps weight. Gives its part of a divisor."""
+
+    function: str
+    ignore_index: int
+    stored_name = "cross_entropy_ops.LabelWeight"
+
+    def signature(self, shapes: Shapes) -> Signature:
+        *rows, classes = range(len(shapes["target"]) + 1)
+        return Signature(
+            shapes, {"target": tuple(rows), "weight": (classes,)}, {OUT: ()}, (classes,)
+        )
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        labels = np.asarray(values["target"])
+        kept = labels[labels != self.ignore_index].astype(np.int64)
+        weights = values["weight"][kept] if "weight" in values else len(kept)
+        with np.errstate(all="ignore"):
+            return {OUT: np.asarray(np.sum(weights, dtype=FLOAT64))}
 
 
 class _Call:
@@ -151,7 +248,7 @@ class _Call:
                 return array
             return array.transpose(order if array.ndim == len(order) else rows_order)
 
-        explain = functools.partial(bad_label, self._function, self._classes, self._ignore_index)
+        explain = functools.partial(_bad_label, self._function, self._classes, self._ignore_index)
         with self._device.checking_labels(self._target, explain):
             self._device.backend(self._function).cross_entropy(
                 ordered(self._logits),
@@ -184,7 +281,13 @@ class _Call:
         return target
 
 
-def bad_label(
+def _check_labels(function: str, classes: int, ignore_index: int, labels: Any, origin: Any) -> None:
+    kept = labels[labels != ignore_index]
+    if kept.size and not 0 <= kept.min() <= kept.max() < classes:
+        raise _bad_label(function, classes, ignore_index, labels, origin)
+
+
+def _bad_label(
     function: str, classes: int, ignore_index: int, labels: NDArray[Any], origin: Any = 0
 ) -> ValueError:
     """`origin` is where the labels start, if they are a block of a larger array."""

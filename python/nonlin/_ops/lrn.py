@@ -13,7 +13,8 @@ from nonlin._device.device import Device
 from nonlin._device.outputs import apart, result_array
 from nonlin._ops.dispatch import apply
 from nonlin._ops.layer import Layer
-from nonlin._ops.op import OUT, Op, Values
+from nonlin._ops.op import OUT, Gradient, Op, Values
+from nonlin._ops.signature import Shapes, Signature, same_shape
 from nonlin._runtime.arguments import choice, integer
 
 Mode = Literal["across", "within"]
@@ -93,6 +94,9 @@ class OverWindows(Op):
         before = integer(self.function, "pad_before", before, 0, size - 1)
         return before, size - 1 - before
 
+    def signature(self, shapes: Shapes) -> Signature:
+        return same_shape(shapes, self.results, self.window_axes(shapes["x"]))
+
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         function = self.function
         arrays, dtype = device.arrays(function, values)
@@ -138,16 +142,39 @@ class OverWindows(Op):
 class Forward(OverWindows):
     """Takes x."""
 
+    stored_name = "lrn.Forward"
+
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
         return ("x",)
 
-    def gradients(self, dy: Any, saved: Values, need: Collection[str]) -> dict[str, Any]:
+    def gradients(self, incoming: Values, saved: Values, need: Collection[str]) -> Values:
         op = replace(Backward(**vars(self)), function=f"{self.function}.backward")
-        return {"x": apply(op, {"dy": dy, **saved})}
+        return {"x": apply(op, {"dy": incoming[OUT], **saved})}
 
 
-class Backward(OverWindows):
+class Backward(OverWindows, Gradient):
     """Takes dy and x."""
+
+    stored_name = "lrn.Backward"
+
+    def formula(self, xp: Any, values: Values) -> Values:
+        x = values["x"]
+        axes, (before, after) = self.window_axes(x.shape), self.reach()
+        alpha, beta = float(self.alpha) / (before + 1 + after) ** len(axes), float(self.beta)
+        base = float(self.k) + alpha * _window_sums(xp, x * x, axes, before, after)
+        scaled = values["dy"] * base**-beta
+        through_base = _window_sums(xp, scaled * x / base, axes, after, before)
+        return {OUT: scaled - 2 * alpha * beta * x * through_base}
+
+
+def _window_sums(xp: Any, terms: Any, axes: list[int], before: int, after: int) -> Any:
+    for axis in axes:
+        along, length = xp.moveaxis(terms, axis, 0), terms.shape[axis]
+        margins = [xp.zeros_like(along[:places]) for places in (before, after)]
+        padded = xp.concat([margins[0], along, margins[1]])
+        taps = (padded[start : start + length] for start in range(len(padded) - length + 1))
+        terms = xp.moveaxis(sum(taps), 0, axis)
+    return terms
 
 
 lrn = Lrn("lrn")

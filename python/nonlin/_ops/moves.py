@@ -1,5 +1,7 @@
 """Ops that change where numbers lie, or their type, and compute nothing."""
 
+import itertools
+from abc import abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -13,52 +15,95 @@ from nonlin._device.device import Device
 from nonlin._device.gpu import device_named, transfer
 from nonlin._device.outputs import checked_out, detached
 from nonlin._ops.dispatch import apply
-from nonlin._ops.op import OUT, Op, Values
+from nonlin._ops.op import OUT, Op, Underived, Values
+from nonlin._ops.signature import Shapes, Signature, same_shape
+
+
+class Linear(Op):
+    """Takes x, and is linear in it, so that its gradient saves nothing."""
+
+    @abstractmethod
+    def transposed(self, dy: Any) -> Any:
+        """The gradient for x."""
+
+    def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
+        return ()
+
+    def gradients(self, incoming: Values, saved: Values, need: Collection[str]) -> Values:
+        return {"x": self.transposed(incoming[OUT])}
+
+
+def new_axes(shapes: Shapes, rank: int) -> Signature:
+    """For a result of this rank, none of whose axes is one of x's."""
+    axes = tuple(range(len(shapes["x"])))
+    return Signature(shapes, {"x": axes}, {OUT: tuple(range(len(axes), len(axes) + rank))}, axes)
 
 
 @dataclass
-class Reshape(Op):
+class Reshape(Linear):
     """Takes x, which has the shape `before` if it is to have a gradient. A view if in C order."""
 
     shape: Shape
     before: Shape = ()
     function = "reshape"
+    is_arithmetic = True
+    stored_name = "moves.Reshape"
+
+    def signature(self, shapes: Shapes) -> Signature:
+        return new_axes(shapes, len(self.shape))
+
+    def formula(self, xp: Any, values: Values) -> Values:
+        return {OUT: xp.reshape(values["x"], self.shape)}
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         x = device.array(self.function, "x", values["x"])
         return {OUT: device.in_c_order(x).reshape(self.shape)}
 
-    def gradients(self, dy: Any, saved: Values, need: Collection[str]) -> dict[str, Any]:
-        return {"x": apply(Reshape(self.before, self.shape), {"x": dy})}
+    def transposed(self, dy: Any) -> Any:
+        return apply(Reshape(self.before, self.shape), {"x": dy})
 
 
-class Transpose(Op):
+class Transpose(Linear):
     """Takes x, and reverses its axes."""
 
     function = "T"
+    stored_name = "moves.Transpose"
+
+    def signature(self, shapes: Shapes) -> Signature:
+        return new_axes(shapes, len(shapes["x"]))
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         return {OUT: device.array(self.function, "x", values["x"]).transpose()}
 
-    def gradients(self, dy: Any, saved: Values, need: Collection[str]) -> dict[str, Any]:
-        return {"x": apply(self, {"x": dy})}
+    def transposed(self, dy: Any) -> Any:
+        return apply(self, {"x": dy})
 
 
 @dataclass
-class Spread(Op):
+class Spread(Underived):
     """Takes x, and broadcasts it."""
 
     shape: Shape
     function = "broadcast"
+    stored_name = "moves.Spread"
+
+    def signature(self, shapes: Shapes) -> Signature:
+        return new_axes(shapes, len(self.shape))
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         return {OUT: broadcast_view(device.array(self.function, "x", values["x"]), self.shape)}
 
 
-class Separate(Op):
+class Separate(Underived):
     """Gives each of its values, in a copy unless it is writable and has memory of its own."""
 
     function = "grad"
+    stored_name = "moves.Separate"
+
+    def signature(self, shapes: Shapes) -> Signature:
+        numbers = itertools.count()
+        axes = {name: tuple(next(numbers) for _ in shape) for name, shape in shapes.items()}
+        return Signature(shapes, axes, axes)
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         results, owners = {}, set()
@@ -74,28 +119,36 @@ class Separate(Op):
 
 
 @dataclass
-class Move(Op):
+class Move(Linear):
     """Takes x, from one device to another."""
 
     source: str
     target: str
     function = "to"
+    stored_name = "moves.Move"
+
+    def signature(self, shapes: Shapes) -> Signature:
+        return same_shape(shapes, self.results)
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         return {OUT: transfer(values["x"], device_named(self.target))}
 
-    def gradients(self, dy: Any, saved: Values, need: Collection[str]) -> dict[str, Any]:
-        return {"x": apply(Move(self.target, self.source), {"x": dy})}
+    def transposed(self, dy: Any) -> Any:
+        return apply(Move(self.target, self.source), {"x": dy})
 
 
 @dataclass
-class Copy(Op):
+class Copy(Underived):
     """Takes `value`, and gives it the shape of `like` and this type, in OUT or in a new array."""
 
     function: str
     dtype: DType
     #: What messages call the value and the destination.
     names: tuple[str, str] = ("value", "the tensor")
+    stored_name = "moves.Copy"
+
+    def signature(self, shapes: Shapes) -> Signature:
+        return same_shape(shapes, self.results)
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         function, like, value = self.function, values["like"], values["value"]

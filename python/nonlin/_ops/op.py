@@ -1,24 +1,59 @@
 """The one description of a function, which plain calls, the tape, graphs and adapters all use."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, ClassVar, Protocol
 
-from nonlin._array.types import Array
+from nonlin._array.types import Array, DType
 from nonlin._device.device import Device
+from nonlin._ops.signature import Shapes, Signature
 
 #: Array arguments by name, of any kind. One that is None is left out.
 Values = Mapping[str, Any]
 
-#: The name of an op's main result, which is the one that has a derivative.
+#: The name of an op's main result.
 OUT = "out"
+
+#: Every op that can be stored, by its stored name.
+STORED: dict[str, type["Op"]] = {}
+
+
+class Blocks(Protocol):
+    """What a library that cuts its arrays into blocks offers to `Op.in_blocks`."""
+
+    def map(self, op: "Op", values: Values, types: Mapping[str, DType]) -> dict[str, Any]:
+        """Results of these types, from `op.run` on each block, added up as the signature says."""
+
+    def checked(self, array: Any, check: Callable[[Any, Any], None]) -> Any:
+        """The array, of which each block first passes check(block, the index of its start)."""
 
 
 class Op(ABC):
-    """A function with its other arguments bound, not yet checked. It holds no array."""
+    """A function with its other arguments bound as fields, not yet checked. It holds no array."""
 
     #: What messages call it.
     function: str
+    #: Whether a result is added to its array in `outs`, rather than written over it.
+    adds_to_outs: ClassVar[bool] = False
+    #: Whether a library with an autograd of its own should just run `formula`.
+    is_arithmetic: ClassVar[bool] = False
+    #: The values in which a gradient would be a third derivative, which is refused.
+    third_order_in: ClassVar[tuple[str, ...]] = ()
+    #: For an elementwise op that takes sparse arrays, the value whose zeros are the results' too.
+    keeps_zeros_of: ClassVar[str | None] = None
+
+    def __init_subclass__(cls) -> None:
+        if (name := vars(cls).get("stored_name")) and STORED.setdefault(name, cls) is not cls:
+            raise TypeError(f"{cls.__name__} has the stored name of {STORED[name].__name__}")
+
+    @property
+    @abstractmethod
+    def stored_name(self) -> str:
+        """Saved programs hold this and the fields, so both stay. A new field needs a default."""
+
+    @abstractmethod
+    def signature(self, shapes: Shapes) -> Signature:
+        """It may leave wrong shapes for `run` to refuse."""
 
     @abstractmethod
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
@@ -28,16 +63,59 @@ class Op(ABC):
         into that array.
         """
 
+    @abstractmethod
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
-        """Which of these values, and whether OUT, the gradients for those in `need` take.
+        """Which of these values, and whether OUT, `gradients` takes for those in `need`.
 
-        Raises if one of them can have none.
+        Raises if one of them can have no gradient.
         """
+
+    @abstractmethod
+    def gradients(self, incoming: Values, saved: Values, need: Collection[str]) -> Values:
+        """From the gradients of some results, by calling other ops, so for any kind of array.
+
+        One may have the shape that its value was broadcast to, and a wider type. One that is left
+        out is zero.
+        """
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        return (OUT,)
+
+    @property
+    def by_formula(self) -> tuple[str, ...]:
+        """The results that `gradients` does not cover. An autograd differentiates `formula`."""
         return ()
 
-    def gradients(self, dy: Any, saved: Values, need: Collection[str]) -> dict[str, Any]:
-        """From `dy` for OUT, by calling other ops, so that it works for any kind of array.
+    def formula(self, xp: Any, values: Values) -> Values:
+        """Those results, from other ops and from `xp`, a library with NumPy's names."""
+        raise NotImplementedError
 
-        A gradient may have the shape that its value was broadcast to, and a wider type.
-        """
-        raise NotImplementedError(f"{self.function} has no derivative: gradients are first order")
+    def in_blocks(self, blocks: Blocks, values: Values, types: Mapping[str, DType]) -> Values:
+        """The results of a checked call. An op whose blocks do not simply add up overrides this."""
+        return blocks.map(self, values, types)
+
+
+class Underived(Op):
+    """An op through which the tape takes no gradient."""
+
+    def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
+        return ()
+
+    def gradients(self, incoming: Values, saved: Values, need: Collection[str]) -> Values:
+        raise first_order_only(self)
+
+
+class Gradient(Underived):
+    """Another op's backward. Second derivatives come from its formula."""
+
+    @property
+    def by_formula(self) -> tuple[str, ...]:
+        return self.results
+
+    @abstractmethod
+    def formula(self, xp: Any, values: Values) -> Values: ...
+
+
+def first_order_only(op: Op) -> NotImplementedError:
+    return NotImplementedError(f"{op.function} has no derivative: gradients are first order")

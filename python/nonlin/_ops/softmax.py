@@ -13,7 +13,8 @@ from nonlin._device.outputs import detached, result_array
 from nonlin._ops import elementwise
 from nonlin._ops.dispatch import apply
 from nonlin._ops.layer import Layer
-from nonlin._ops.op import OUT, Op, Values
+from nonlin._ops.op import OUT, Gradient, Op, Values
+from nonlin._ops.signature import Shapes, Signature, same_shape
 from nonlin._runtime.arguments import flag
 
 Variant = Literal["plain", "log", "passthrough"]
@@ -81,6 +82,9 @@ class AlongRows(Op):
         coerce = flag(self.function, "coerce", self.coerce)
         return row_axes(self.function, self.axis, rank, coerce=coerce)
 
+    def signature(self, shapes: Shapes) -> Signature:
+        return same_shape(shapes, self.results, self.axes(max(map(len, shapes.values()))))
+
     def _run(
         self, device: Device, saved: Array, dy: Array | None, dtype: DType, out: object
     ) -> Array:
@@ -105,6 +109,8 @@ class AlongRows(Op):
 class Forward(AlongRows):
     """Takes x."""
 
+    stored_name = "softmax.Forward"
+
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         arrays, dtype = device.arrays(self.function, values)
         return {OUT: self._run(device, arrays["x"], None, dtype, outs.get(OUT))}
@@ -112,15 +118,21 @@ class Forward(AlongRows):
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
         return () if self.variant == "passthrough" else (OUT,)
 
-    def gradients(self, dy: Any, saved: Values, need: Collection[str]) -> dict[str, Any]:
+    def gradients(self, incoming: Values, saved: Values, need: Collection[str]) -> Values:
         if self.variant == "passthrough":
-            return {"x": dy}
+            return {"x": incoming[OUT]}
         op = Backward(f"{self.function}.backward", self.variant, self.axis, self.coerce, self.safe)
-        return {"x": apply(op, {"dy": dy, "y": saved[OUT]})}
+        return {"x": apply(op, {"dy": incoming[OUT], "y": saved[OUT]})}
 
 
-class Backward(AlongRows):
+class Backward(AlongRows, Gradient):
     """Takes dy and y, which the passthrough can do without."""
+
+    stored_name = "softmax.Backward"
+
+    def signature(self, shapes: Shapes) -> Signature:
+        only_copies = self.variant == "passthrough"
+        return same_shape(shapes, self.results) if only_copies else super().signature(shapes)
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         arrays, dtype = device.arrays(self.function, values)
@@ -131,6 +143,28 @@ class Backward(AlongRows):
         self.axes(y.ndim)
         copy = elementwise.Recipe("identity").kernel(Pass.forward)
         return {OUT: elementwise.run(device, self.function, copy, (dy,), y, dtype, out)}
+
+    @property
+    def by_formula(self) -> tuple[str, ...]:
+        return () if self.variant == "passthrough" else self.results
+
+    def gradients(self, incoming: Values, saved: Values, need: Collection[str]) -> Values:
+        return {"dy": incoming[OUT]}
+
+    def formula(self, xp: Any, values: Values) -> Values:
+        y, is_log = values["y"], self.variant == "log"
+        p, dy, axes = (
+            xp.exp(y) if is_log else y,
+            xp.broadcast_to(values["dy"], y.shape),
+            self.axes(y.ndim),
+        )
+
+        def row_sum(terms: Any) -> Any:
+            return xp.sum(terms, axis=axes, keepdims=True) if axes else terms
+
+        if self.safe:
+            dy = xp.where(row_sum(p) == 0, 0, dy)
+        return {OUT: dy - p * row_sum(dy) if is_log else p * (dy - row_sum(dy * p))}
 
 
 softmax = Softmax("softmax", "plain", "exp(x) / sum(exp(x)) over each row.")

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from nonlin._array.types import Array
 from nonlin._device.device import Device
 from nonlin._device.gpu import device_named, mixed_devices
 from nonlin._ops.op import OUT, Op, Values
@@ -17,7 +16,7 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
     device = _shared_device(op.function, values, outs)
     taped = values.items() if is_taping.get() else ()
     parents = {name: v._node for name, v in taped if isinstance(v, Tensor) and v._node}
-    to_save = op.saves(values, parents) if parents else ()
+    to_save = op.saves(values, parents) if parents and op.by_formula != op.results else ()
     for name, out in outs.items():
         if isinstance(out, Tensor) and is_taping.get():
             _check_can_take(op.function, name, out, is_taped=bool(parents))
@@ -41,24 +40,12 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
 
     returned = {}
     for name, array in results.items():
-        node = (
-            Node(array, op if name == OUT else _Underived(op), parents, saved) if parents else None
-        )
+        node = Node(array, op, parents, saved, name) if parents else None
         returned[name] = out = outs[name] if name in outs else Tensor._of(array)
         # A leaf stays a parameter. Any other tensor is now this op's result.
         if isinstance(out, Tensor) and not (out._node and out._node.op is None):
             out._node = node
     return returned
-
-
-class _Underived(Op):
-    """Stands on the tape for a result that is itself a gradient."""
-
-    def __init__(self, op: Op) -> None:
-        self.function = op.function
-
-    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
-        raise NotImplementedError
 
 
 def _arrays(values: Values) -> dict[str, Any]:

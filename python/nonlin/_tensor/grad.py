@@ -6,6 +6,7 @@ from typing import Any
 
 from nonlin._ops.dispatch import apply, call
 from nonlin._ops.moves import Copy, Separate
+from nonlin._ops.op import first_order_only
 from nonlin._tensor import tracing
 from nonlin._tensor.tape import Node, no_grad
 from nonlin._tensor.tensor import Tensor
@@ -75,13 +76,15 @@ def _walk(last: Node, dy: Tensor, wanted: set[Node]) -> dict[Node, Tensor]:
     on_path, gradients = set(path), {last: dy}
     del dy  # Each gradient is freed once it is used.
     for node in path:
-        gradient = gradients[node] if node in wanted else gradients.pop(node)
+        gradient = gradients.get(node) if node in wanted else gradients.pop(node, None)
         need = [name for name, parent in node.parents.items() if parent in on_path]
-        if node.op is None or not need:
+        if gradient is None or node.op is None or not need:
             continue
-        parts = node.op.gradients(gradient, _saved_values(node), need)
+        if node.result in node.op.by_formula or any(n in need for n in node.op.third_order_in):
+            raise first_order_only(node.op)
+        parts = dict(node.op.gradients({node.result: gradient}, _saved_values(node), need))
         del gradient
-        for name in need:
+        for name in filter(parts.__contains__, need):
             parent = node.parents[name]
             part = _fitted(parts.pop(name), parent)
             gradients[parent] = gradients[parent] + part if parent in gradients else part

@@ -89,7 +89,7 @@ node_numbers = itertools.count()
 class Node:
     """A value that has a gradient. A leaf has no op."""
 
-    __slots__ = ("__weakref__", "dtype", "number", "op", "parents", "saved", "shape")
+    __slots__ = ("__weakref__", "dtype", "number", "op", "parents", "result", "saved", "shape")
 
     def __init__(
         self,
@@ -97,9 +97,12 @@ class Node:
         op: Op | None = None,
         parents: Mapping[str, "Node"] | None = None,
         saved: Mapping[str, Saved] | None = None,
+        result: str = OUT,
     ) -> None:
         self.shape: Shape = array.shape
         self.dtype: DType = array.dtype
         self.op, self.parents, self.saved = op, parents or {}, saved or {}
+        #: Which of the op's results this is.
+        self.result = result
         #: Higher than its parents'.
         self.number = next(node_numbers)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import nonlin as nl
+from nonlin._interop.torch import private
 from nonlin._ops.activations.activation import Activation
 from nonlin._ops.softmax import Softmax
 from nonlin._runtime.arguments import choice, integer
@@ -230,7 +231,7 @@ def cross_entropy(
     """Of logits with the classes on axis 1, or on the only axis, and labels or probabilities."""
     logits = _autocast.widened(_floating("cross_entropy", input), on=("cpu", "cuda"))
     if size_average is not None or reduce is not None:
-        reduction = torch.nn._reduction.legacy_get_string(size_average, reduce)
+        reduction = private.legacy_reduction(size_average, reduce)
     return nl.cross_entropy(
         logits,
         target,

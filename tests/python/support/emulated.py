@@ -14,7 +14,7 @@ class EmulatedCpu(subprocess.Popen):
         """As arrays.derivative()."""
         saved = y if x is None else x
         which = Pass(order if y is None else order + 2)
-        recipe = activation._recipe("test", saved.dtype, (), params)
+        recipe = activation._declaration.recipe("test", saved.dtype, params)
         struct, values, which_run = recipe.route(which)
         ones = np.ones_like(saved)
         inputs = [saved, ones, ones][: order + 1] if which_run is which else [ones]

@@ -7,14 +7,11 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from nonlin._array.types import compute_type, real_array
+from nonlin._array.types import real_array
 from nonlin._device.device import HOST
 from nonlin._device.recording import Recording
 from nonlin._interop.checks import out_name, type_name
-from nonlin._interop.dask.blocks import cast, is_number, map_op
-from nonlin._interop.dask.loss import lazy_loss
-from nonlin._ops import bilinear, cross_entropy_ops
-from nonlin._ops.activations.ops import Elementwise
+from nonlin._interop.dask.blocks import DaskBlocks, is_number
 from nonlin._ops.dispatch import package_of
 from nonlin._ops.op import Op, Values
 
@@ -30,20 +27,8 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
     _check_lengths_known(op, arrays)
     # A recording runs nothing, but finds every error in the shapes, types and parameters.
     planned = op.run(Recording(HOST), {name: _stand_in(a) for name, a in arrays.items()}, {})
-    if not planned:
-        return {}
-    dtype = next(iter(planned.values())).dtype
     op = copy.deepcopy(op)  # A parameter may be an array or a list, and change before the compute.
-
-    if isinstance(op, cross_entropy_ops.Loss):
-        results = lazy_loss(op, arrays, dtype)
-    elif isinstance(op, bilinear.Backward):
-        # The blocks' shares of a gradient are added up before they are rounded to 16 bits.
-        wide = compute_type(dtype)
-        results = map_op(op, arrays | {"weight": cast(arrays["weight"], wide)}, wide)
-    else:
-        results = map_op(op, arrays, dtype)
-    return {name: cast(result, dtype) for name, result in results.items()}
+    return dict(op.in_blocks(DaskBlocks(), arrays, {n: r.dtype for n, r in planned.items()}))
 
 
 def _checked(function: str, name: str, value: Any) -> Any:
@@ -65,8 +50,8 @@ def _checked(function: str, name: str, value: Any) -> Any:
 
 def _check_lengths_known(op: Op, arrays: Values) -> None:
     shapes = {name: np.shape(array) for name, array in arrays.items()}
-    # An activation of one array has nothing to line up or to join.
-    if isinstance(op, Elementwise) and sum(map(bool, shapes.values())) == 1:
+    # One array, with no axis to reduce over, has nothing to line up or to join.
+    if sum(map(bool, shapes.values())) == 1 and not op.signature(shapes).reduced:
         return
     for name, shape in shapes.items():
         if any(map(math.isnan, shape)):

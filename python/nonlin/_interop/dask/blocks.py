@@ -1,16 +1,17 @@
 """An op as tasks on blocks. Whatever goes into a graph here can be pickled and tokenized."""
 
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import dask.array as da
 import numpy as np
 
-from nonlin._array.types import FLOAT64, Array, DType
+from nonlin._array.types import FLOAT32, FLOAT64, Array, DType, result_type
 from nonlin._device.device import HOST
 from nonlin._interop.dask.chunks import Chunks, common_chunks
-from nonlin._interop.signatures import Axes, signature_of
 from nonlin._ops.op import Op, Values
+from nonlin._ops.signature import Axes
 
 
 def is_number(value: object) -> bool:
@@ -18,49 +19,54 @@ def is_number(value: object) -> bool:
     return type(value) in (float, int, bool)
 
 
-def map_op(op: Op, values: Values, dtype: DType) -> dict[str, Any]:
-    """The results of a checked call: of this type, or float64 where blocks had to be added up."""
-    numbers = {name: value for name, value in values.items() if is_number(value)}
-    arrays = {name: value for name, value in values.items() if name not in numbers}
-    signature = signature_of(op, {name: np.shape(value) for name, value in values.items()})
-    chunks = common_chunks(op.function, signature, arrays, dtype)
-    axes = tuple(sorted(chunks))
+class DaskBlocks:
+    """The Blocks of _ops/op.py. Without any Dask array, the work is done at once."""
 
-    pairs: list[Any] = []
-    for name, array in arrays.items():
-        pairs += _chunked(array, signature.arguments[name], chunks), signature.arguments[name]
-    # Each block of this is a dict of all the results.
-    packed = _blockwise(
-        op.function, partial(_run, op, tuple(arrays), numbers), chunks, dtype, pairs
-    )
+    def map(self, op: Op, values: Values, types: Mapping[str, DType]) -> dict[str, Any]:
+        if not any(isinstance(value, da.Array) for value in values.values()):
+            return {n: _cast(types[n], r) for n, r in op.run(HOST, values, {}).items()}
+        numbers = {name: value for name, value in values.items() if is_number(value)}
+        arrays = {name: value for name, value in values.items() if name not in numbers}
+        signature = op.signature({name: np.shape(value) for name, value in values.items()})
+        widest = max(types.values(), key=lambda dtype: dtype.itemsize, default=FLOAT64)
+        chunks = common_chunks(op.function, signature, arrays, widest)
+        axes = tuple(sorted(chunks))
+        summed = {
+            name: {a: (1,) * len(chunks[a]) for a in axes if a not in own and len(chunks[a]) > 1}
+            for name, own in signature.results.items()
+        }
+        # The blocks' shares of a sum must not be rounded to 16 bits. One wider argument sees to it.
+        typed = [name for name in arrays if name not in signature.untyped]
+        widened = min(typed, key=lambda n: arrays[n].size) if any(summed.values()) else None
 
-    results = {}
-    for name, own in signature.results.items():
-        summed = {a: (1,) * len(chunks[a]) for a in axes if a not in own and len(chunks[a]) > 1}
-        kept = summed | {axis: chunks[axis] for axis in own}
-        places = tuple(i for i, axis in enumerate(sorted(kept)) if axis in summed)
-        pick = partial(_pick, name, places)
-        shares = _blockwise(f"{op.function}-{name}", pick, kept, dtype, [packed, axes])
-        results[name] = total(shares, places) if places else shares
-    return results
+        pairs: list[Any] = []
+        for name, array in arrays.items():
+            pairs += _chunked(array, signature.arguments[name], chunks), signature.arguments[name]
+        # Each block of this is a dict of all the results.
+        run = partial(_run, op, tuple(arrays), numbers, widened)
+        packed = _blockwise(op.function, run, chunks, widest, pairs)
+
+        results = {}
+        for name, own in signature.results.items():
+            kept = summed[name] | {axis: chunks[axis] for axis in own}
+            places = tuple(i for i, axis in enumerate(sorted(kept)) if axis in summed[name])
+            dtype = FLOAT64 if places else types[name]
+            pick = partial(_pick, name, places, dtype)
+            shares = _blockwise(f"{op.function}-{name}", pick, kept, dtype, [packed, axes])
+            results[name] = _total(shares, places, types[name]) if places else shares
+        return results
+
+    def checked(self, array: Any, check: Callable[[Any, Any], None]) -> Any:
+        if not isinstance(array, da.Array):
+            return _checked_block(check, array)
+        # Given a meta, Dask does not try the function out.
+        return da.map_blocks(partial(_checked_block, check), array, meta=np.empty((), array.dtype))
 
 
-def cast(array: Any, dtype: DType) -> Any:
-    """To a float type, lazily for a Dask array, and with no warning of an overflow."""
-    if not isinstance(array, da.Array):
-        return _converted(dtype, array)
-    return array if array.dtype == dtype else map_blocks(partial(_converted, dtype), dtype, array)
-
-
-def total(array: Any, axes: Axes | None = None) -> Any:
-    """The sum in float64."""
-    meta = np.empty((0,) * (0 if axes is None else array.ndim - len(axes)))
-    return da.reduction(array, _sum, _sum, axes, dtype=FLOAT64, meta=meta, name="total")
-
-
-def map_blocks(function: Any, dtype: DType, *arrays: Any) -> Any:
-    # Given a meta, Dask does not try the function out.
-    return da.map_blocks(function, *arrays, dtype=dtype, meta=np.empty((), dtype))
+def _total(shares: Any, axes: Axes, dtype: DType) -> Any:
+    meta = np.empty((0,) * (shares.ndim - len(axes)))
+    total = da.reduction(shares, _sum, _sum, axes, dtype=FLOAT64, meta=meta, name="total")
+    return da.map_blocks(partial(_cast, dtype), total, meta=np.empty((), dtype))
 
 
 def _chunked(array: Any, axes: Axes, chunks: Chunks) -> Any:
@@ -86,24 +92,31 @@ def _blockwise(token: str, function: Any, chunks: Chunks, dtype: DType, pairs: l
     )
 
 
-def _run(op: Op, names: tuple[str, ...], numbers: Values, *blocks: Any) -> dict[str, Array]:
-    return op.run(HOST, {**numbers, **dict(zip(names, blocks, strict=True))}, {})
+def _run(
+    op: Op, names: tuple[str, ...], numbers: Values, widened: str | None, *blocks: Any
+) -> dict[str, Array]:
+    values = {**numbers, **dict(zip(names, blocks, strict=True))}
+    if widened and result_type(values[widened]).itemsize == 2:
+        values[widened] = _cast(FLOAT32, values[widened])
+    return op.run(HOST, values, {})
 
 
-def _pick(name: str, new_axes: Axes, results: Any) -> Any:
+def _pick(name: str, new_axes: Axes, dtype: DType, results: Any) -> Any:
     while isinstance(results, list):  # One level for each axis that is dropped.
         (results,) = results
-    return _as_block(np.expand_dims(results[name], new_axes))
+    return _cast(dtype, np.expand_dims(results[name], new_axes))
 
 
-def _converted(dtype: DType, block: Any) -> Any:
+def _cast(dtype: DType, block: Any) -> Any:
+    """With no warning of an overflow. A 0-d block becomes a scalar."""
     array = np.asarray(block)
-    return _as_block(array if array.dtype == dtype else HOST.copy(array, dtype))
+    return np.asarray(array if array.dtype == dtype else HOST.copy(array, dtype))[()]
 
 
-def _as_block(array: Any) -> Any:
-    """So that a 0-d result computes to a scalar."""
-    return array if array.ndim else array[()]
+def _checked_block(check: Callable[[Any, Any], None], block: Any, block_info: Any = None) -> Any:
+    origin = [start for start, _ in block_info[0]["array-location"]] if block_info else 0
+    check(np.asarray(block), origin)
+    return block
 
 
 def _sum(block: Any, axis: Axes, keepdims: bool) -> Any:

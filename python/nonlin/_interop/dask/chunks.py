@@ -8,8 +8,8 @@ import dask.array as da
 from dask.utils import parse_bytes
 
 from nonlin._array.types import DType
-from nonlin._interop.signatures import Axes, Signature
 from nonlin._ops.op import Values
+from nonlin._ops.signature import Axes, Signature
 
 Chunks = dict[int, tuple[int, ...]]
 
@@ -29,7 +29,7 @@ def common_chunks(function: str, signature: Signature, arrays: Values, dtype: DT
         for axis, lengths in zip(signature.arguments[name], own, strict=True):
             # A length of 1 may be broadcast, and so gives way to any other.
             if axis not in chunks or sum(chunks[axis]) == 1:
-                is_one = axis in signature.whole or sum(lengths) == 1
+                is_one = axis in signature.reduced or sum(lengths) == 1
                 chunks[axis] = (sum(lengths),) if is_one else lengths
     if any(math.isnan(sum(lengths)) for lengths in chunks.values()):
         return chunks
@@ -39,7 +39,7 @@ def common_chunks(function: str, signature: Signature, arrays: Values, dtype: DT
     every = (*signature.arguments.values(), *signature.results.values())
     for axes in every:
         for axis in axes:
-            if axis not in signature.whole and (size := _block_size(chunks, axes)) > most:
+            if axis not in signature.reduced and (size := _block_size(chunks, axes)) > most:
                 chunks[axis] = _cut(chunks[axis], max(1, max(chunks[axis]) * most // size))
     if (size := max(_block_size(chunks, axes) for axes in every)) > most:
         warnings.warn(

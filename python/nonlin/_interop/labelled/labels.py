@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from nonlin._array.shapes import Shape
 from nonlin._array.types import real_array
 from nonlin._interop.checks import out_name, type_name
-from nonlin._interop.signatures import Axes, signature_of
 from nonlin._ops import dispatch
 from nonlin._ops.op import Op, Values
+from nonlin._ops.signature import Axes
 
 
 class AxisLabels(NamedTuple):
@@ -56,7 +56,7 @@ class Library(ABC):
                     "expected a NumPy array, or none"
                 )
         bare = {n: self.data(function, n, v) if self.owns(v) else v for n, v in values.items()}
-        signature = signature_of(op, {n: _shape(function, n, v) for n, v in bare.items()})
+        signature = op.signature({n: _shape(function, n, v) for n, v in bare.items()})
         given = {
             name: Argument(values[name], axes)
             for name, axes in signature.arguments.items()

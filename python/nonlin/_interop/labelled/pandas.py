@@ -9,8 +9,8 @@ import pandas as pd
 from nonlin._array.types import DType, real_arrays
 from nonlin._interop.checks import check_real, type_name
 from nonlin._interop.labelled.labels import Argument, AxisLabels, Library
-from nonlin._interop.signatures import Axes
 from nonlin._ops.dispatch import package_of
+from nonlin._ops.signature import Axes
 
 _NULLABLE = {"float32": "Float32", "float64": "Float64"}
 

@@ -8,8 +8,8 @@ import xarray as xr
 
 from nonlin._interop.checks import type_name
 from nonlin._interop.labelled.labels import Argument, AxisLabels, Library
-from nonlin._interop.signatures import Axes
 from nonlin._ops.dispatch import package_of
+from nonlin._ops.signature import Axes
 
 
 class _Xarray(Library):

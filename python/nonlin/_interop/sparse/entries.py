@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from nonlin._device.device import HOST
 from nonlin._interop.checks import out_name, type_name
-from nonlin._ops.activations.ops import Elementwise, Forward
 from nonlin._ops.op import OUT, Op, Values
 
 Places = tuple[NDArray[Any], ...]
@@ -42,9 +41,8 @@ class Entries(ABC):
 def call_sparse(kind: type[Entries], op: Op, values: Values, outs: Values) -> dict[str, Any]:
     _check(kind, op, values, outs)
     entries = {name: kind(value) for name, value in values.items()}
-    # x in a forward, and otherwise the incoming gradient.
-    lead = entries[next(name for name in ("ddx", "dy", "x") if name in entries)]
-    if isinstance(op, Forward):
+    lead = entries[str(op.keeps_zeros_of)]
+    if len(entries) == 1:
         _check_keeps_zero(kind, op, lead.values.dtype)
     stored = {name: _values_at(own, lead) for name, own in entries.items()}
     return {name: lead.with_values(result) for name, result in op.run(HOST, stored, {}).items()}
@@ -58,7 +56,7 @@ def _check(kind: type[Entries], op: Op, values: Values, outs: Values) -> None:
             "since a sparse result is always new"
         )
     first = next((name for name, value in values.items() if kind.takes(value)), None)
-    if first and not isinstance(op, Elementwise):
+    if first and not op.keeps_zeros_of:
         raise TypeError(
             f"{function}: {first} is a {kind.kind}, which only activations take; "
             f"expected a dense array, such as its {kind.densify}()"
@@ -76,12 +74,14 @@ def _check(kind: type[Entries], op: Op, values: Values, outs: Values) -> None:
             )
 
 
-def _check_keeps_zero(kind: type[Entries], op: Forward, dtype: np.dtype[Any]) -> None:
-    at_zero = float(np.asarray(op.run(HOST, {"x": np.zeros((), dtype)}, {})[OUT]))
+def _check_keeps_zero(kind: type[Entries], op: Op, dtype: np.dtype[Any]) -> None:
+    name = str(op.keeps_zeros_of)
+    at_zero = float(np.asarray(op.run(HOST, {name: np.zeros((), dtype)}, {})[OUT]))
     if at_zero != 0:
         raise ValueError(
-            f"{op.function}: x is a {kind.kind}, but f(0) is {at_zero:g} with these parameters, so "
-            f"the result would be dense; expected f(0) = 0, or x.{kind.densify}()"
+            f"{op.function}: {name} is a {kind.kind}, but f(0) is {at_zero:g} with these "
+            f"parameters, so the result would be dense; expected f(0) = 0, "
+            f"or {name}.{kind.densify}()"
         )
 
 

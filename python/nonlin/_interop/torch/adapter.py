@@ -9,12 +9,8 @@ import torch
 from nonlin._array.layouts import may_overlap, overlaps_itself
 from nonlin._core import BackendError
 from nonlin._interop.checks import out_name
-from nonlin._interop.torch import autograd, custom_op, memory, modes, second_order
-from nonlin._interop.torch.results import result_names
-from nonlin._ops import bilinear
+from nonlin._interop.torch import autograd, custom_op, derivatives, memory, modes, private
 from nonlin._ops.activations.catalog import identity
-from nonlin._ops.arithmetic import Binary, Scale
-from nonlin._ops.moves import Reshape
 from nonlin._ops.op import OUT, Op, Values
 from nonlin._tensor.tensor import Tensor
 
@@ -23,8 +19,10 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
     if torch.compiler.is_dynamo_compiling():  # It would take our NumPy for its own to translate.
         return dict(torch.compiler.disable(call)(op, values, outs))
     tensors = _checked_tensors(op.function, values, outs)
-    if type(op) in (Binary, Scale, Reshape):
-        return {OUT: _natively(op, values)}
+    if op.is_arithmetic:
+        return dict(
+            op.formula(torch, {n: memory.as_tensor(op.function, n, v) for n, v in values.items()})
+        )
 
     if modes.may_be_transformed():
         modes.refuse_transforms(op.function, tensors)
@@ -54,31 +52,23 @@ def _checked_tensors(function: str, values: Values, outs: Values) -> list[torch.
     return tensors
 
 
-def _natively(op: Op, values: Values) -> torch.Tensor:
-    """Only the gradient of a loss for its target calls these, and it only multiplies."""
-    x, *others = (memory.as_tensor(op.function, name, value) for name, value in values.items())
-    if isinstance(op, Reshape):
-        return x.reshape(op.shape)
-    return x * (op.factor if isinstance(op, Scale) else others[0])
-
-
 def _new_results(op: Op, values: Values, is_watched: bool) -> dict[str, Any]:
-    values = second_order.fenced(op, values)
+    values = derivatives.fenced(op, values)
     if is_watched:
         results = custom_op.run(op, values)
     else:
         described, tensors = autograd.split(op, values)
         results = autograd.Nonlin.apply(described, *tensors)
-    return dict(zip(result_names(op), results, strict=True))
+    return dict(zip(op.results, results, strict=True))
 
 
 def _write(op: Op, values: Values, outs: Values, is_watched: bool) -> dict[str, Any]:
     """PyTorch's copy_() and add_() enter the write into autograd or the graph."""
     to_save = _to_save(custom_op.specialized(op) if is_watched else op, values)
-    x = values.get("x")
+    x: Any = values.get("x")
     is_in_place = len(values) == 1 and x is outs.get(OUT) and "x" not in to_save
     # Autograd refuses some views, and would do so only after the write.
-    if is_in_place and not (is_watched or outs[OUT]._is_view() or outs[OUT].is_neg()):
+    if is_in_place and not (is_watched or private.base_of(x) is not x or x.is_neg()):
         return {OUT: autograd.NonlinInPlace.apply(autograd.split(op, values)[0], x)[0]}
 
     kept = {
@@ -90,7 +80,7 @@ def _write(op: Op, values: Values, outs: Values, is_watched: bool) -> dict[str, 
     for name, out in outs.items():
         _check_fits(op, name, out, results[name], is_watched)
     for name, out in outs.items():
-        if isinstance(op, bilinear.Backward):
+        if op.adds_to_outs:
             out.add_(results[name])
         else:
             out.copy_(results[name])
@@ -100,7 +90,7 @@ def _write(op: Op, values: Values, outs: Values, is_watched: bool) -> dict[str, 
 def _to_save(op: Op, values: Values) -> Collection[str]:
     described, tensors = autograd.split(op, values)
     need = described.need(tensors) if torch.is_grad_enabled() else []
-    return second_order.saves(op, values, need) if need else ()
+    return derivatives.saves(op, values, need) if need else ()
 
 
 def _preserved(
@@ -111,9 +101,9 @@ def _preserved(
     if isinstance(value, torch.Tensor):
         if is_watched:
             # The compiler may drop a clone, and then save an input that its graph overwrites.
-            is_written = any(_base(value) is _base(out) for out in outs)
+            is_written = any(private.base_of(value) is private.base_of(out) for out in outs)
             return identity(value) if is_written else value.clone()
-        if any(torch._C._is_alias_of(value, out) for out in outs):
+        if any(private.is_alias(value, out) for out in outs):
             return value.clone()
         array = memory.array_of(function, name, value)
     elif is_watched or not isinstance(value, np.ndarray):
@@ -121,10 +111,6 @@ def _preserved(
     if any(may_overlap(array, memory.array_of(function, OUT, out)) for out in outs):
         return memory.as_tensor(function, name, value).clone()
     return value
-
-
-def _base(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor._base is None else tensor._base
 
 
 def _is_negated(out: object) -> bool:
@@ -141,7 +127,7 @@ def _check_writable(op: Op, name: str, out: object, *, by_torch: bool) -> None:
                 "cannot follow; expected a tensor"
             )
         return
-    if torch.is_grad_enabled() and out.requires_grad and _base(out).is_leaf:
+    if torch.is_grad_enabled() and out.requires_grad and private.base_of(out).is_leaf:
         raise RuntimeError(
             f"{subject} is a leaf that requires a gradient, or a view of one, and so "
             "cannot be written in place; expected another tensor, or torch.no_grad()"

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from nonlin import _core
-from nonlin._interop.torch import memory, second_order
-from nonlin._interop.torch.results import result_names
+from nonlin._interop.torch import derivatives, memory
 from nonlin._ops.op import OUT, Op, Values
 
 Tensors = Sequence[torch.Tensor]
@@ -39,7 +38,7 @@ def split(op: Op, values: Values) -> tuple[Call, list[torch.Tensor]]:
 
 def remember(ctx: Any, call: Call, tensors: Tensors, results: Tensors) -> None:
     values, ctx.need = call.values(tensors), call.need(tensors)
-    to_save = second_order.saves(call.op, values, ctx.need)
+    to_save = derivatives.saves(call.op, values, ctx.need)
     saved = {name: results[0] if name == OUT else values[name] for name in to_save}
     ctx.saved, saved_tensors = split(call.op, saved)
     ctx.save_for_backward(*saved_tensors)
@@ -51,13 +50,13 @@ def gradients(ctx: Any, incoming: Sequence[torch.Tensor | None]) -> list[torch.T
     """One for each tensor of the call. Autograd undoes broadcasting and promotion."""
     op = ctx.saved.op
     found: Values = {}
-    given = {n: dy for n, dy in zip(result_names(op), incoming, strict=True) if dy is not None}
+    given = {n: dy for n, dy in zip(op.results, incoming, strict=True) if dy is not None}
     if given:
         # A GPU's backward runs on another thread, which has not seen use_backend().
         context = copy_context()
         context.run(_core.backend_choice.set, ctx.backend)
         saved = ctx.saved.values(ctx.saved_tensors)
-        found = context.run(second_order.gradients, op, given, saved, ctx.need)
+        found = context.run(derivatives.gradients, op, given, saved, ctx.need)
     return [found.get(name) for name in ctx.names]
 
 
@@ -65,7 +64,7 @@ class Nonlin(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         by_name = memory.run(call.op, call.values(tensors), {})
-        results = tuple([by_name[name] for name in result_names(call.op)])
+        results = tuple([by_name[name] for name in call.op.results])
         remember(ctx, call, tensors, results)
         return results
 

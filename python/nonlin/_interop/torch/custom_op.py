@@ -9,7 +9,7 @@ import torch
 
 from nonlin._interop.torch import autograd, memory
 from nonlin._interop.torch.call_text import call_of, text_of
-from nonlin._interop.torch.results import empty_results, result_names
+from nonlin._interop.torch.results import empty_results
 from nonlin._ops.op import Op, Values
 
 _META = torch.device("meta")
@@ -35,10 +35,10 @@ def run(op: Op, values: Values) -> list[torch.Tensor]:
 def _compute(text: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     call = call_of(text)
     results = memory.run(call.op, call.values(tensors), {})
-    promised = empty_results(call.op, dict(zip(call.names, tensors, strict=True)), _META)
+    promised = empty_results(call.op, call.values(tensors), _META)
     return [
         _laid_out(results[name], model.stride())
-        for name, model in zip(result_names(call.op), promised, strict=True)
+        for name, model in zip(call.op.results, promised, strict=True)
     ]
 
 
@@ -55,7 +55,7 @@ def _laid_out(result: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
 def _describe(text: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     call = call_of(text)
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), tensors[0].device)
-    return empty_results(call.op, dict(zip(call.names, tensors, strict=True)), device)
+    return empty_results(call.op, call.values(tensors), device)
 
 
 def _remember(ctx: Any, inputs: tuple[str, list[torch.Tensor]], output: list[torch.Tensor]) -> None:

@@ -15,6 +15,7 @@ from nonlin._device.device import HOST, Device
 from nonlin._device.dlpack import bfloat16
 from nonlin._device.gpu import Gpu
 from nonlin._interop.checks import check_real
+from nonlin._interop.torch import private
 from nonlin._ops.op import Op, Values
 
 _NUMPY_TYPES: dict[torch.dtype, DType] = {
@@ -39,7 +40,7 @@ def check_tensor(function: str, name: str, tensor: torch.Tensor) -> None:
 
 def array_of(function: str, name: str, tensor: torch.Tensor) -> Array:
     """Not by numpy(), after which the tensor's storage could never be resized."""
-    if tensor.is_neg() or tensor._is_zerotensor():  # Its memory does not hold its values.
+    if tensor.is_neg() or private.is_zero_tensor(tensor):  # Its memory does not hold its values.
         tensor = tensor.clone()
     dtype = _NUMPY_TYPES.get(tensor.dtype) or bfloat16(function)
     address, item_size = tensor.data_ptr(), dtype.itemsize

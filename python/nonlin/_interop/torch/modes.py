@@ -5,22 +5,24 @@ from collections.abc import Iterable
 import torch
 from torch.autograd import forward_ad
 
+from nonlin._interop.torch import private
+
 #: Any other subclass may have no memory of its own, or want to see what is done to it.
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_traced() -> bool:
     """Whether anything records operators: the compiler, an export, or a dispatch mode."""
-    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+    return bool(private.dispatch_mode_count() or private.is_jit_tracing())
 
 
 def may_be_transformed() -> bool:
-    return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+    return bool(private.is_under_torch_func() or private.is_in_dual_level())
 
 
 def refuse_transforms(function: str, tensors: Iterable[torch.Tensor]) -> None:
     """Reading the memory would drop a tangent or a batch in silence."""
-    if torch._C._are_functorch_transforms_active():
+    if private.is_under_torch_func():
         found = "a transform of torch.func"
     elif any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
         found = "forward-mode differentiation"

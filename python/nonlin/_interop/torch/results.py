@@ -1,22 +1,10 @@
-"""The names, shapes, types and layouts of an op's results, for sizes that may be symbolic."""
+"""The shapes, types and layouts of an op's results, for sizes that may be symbolic."""
 
 import functools
 
 import torch
 
-from nonlin._array.axes import checked_axis
-from nonlin._ops import bilinear, cross_entropy_ops
-from nonlin._ops.activations import ops as activation_ops
-from nonlin._ops.op import OUT, Op, Values
-
-
-def result_names(op: Op) -> tuple[str, ...]:
-    kind = type(op)
-    if kind is activation_ops.DoubleBackward:
-        return ("ddy", "d2")
-    if kind is cross_entropy_ops.ValueAndGrad:
-        return (OUT, "dlogits")
-    return tuple(op.need) if isinstance(op, bilinear.Backward) else (OUT,)
+from nonlin._ops.op import Op, Values
 
 
 def result_type(*tensors: torch.Tensor) -> torch.dtype:
@@ -24,31 +12,20 @@ def result_type(*tensors: torch.Tensor) -> torch.dtype:
     return functools.reduce(torch.promote_types, types)
 
 
-def empty_results(op: Op, tensors: Values, device: torch.device) -> list[torch.Tensor]:
-    """In the order of `result_names`. It is left to the real call to check the arguments."""
-    is_loss = isinstance(op, cross_entropy_ops.Loss)
-    dtype = result_type(tensors["logits"]) if is_loss else result_type(*tensors.values())
-    models = (_model(op, name, tensors) for name in result_names(op))
+def empty_results(op: Op, values: Values, device: torch.device) -> list[torch.Tensor]:
+    """In the order of `op.results`. It is left to the real call to check the arguments."""
+    tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
+    signature = op.signature({name: tuple(getattr(v, "shape", ())) for name, v in values.items()})
+    dtype = result_type(*(t for name, t in tensors.items() if name not in signature.untyped))
+    lengths: dict[int, int] = {}
+    for name, axes in signature.arguments.items():
+        for axis, length in zip(reversed(axes), reversed(signature.shapes[name]), strict=False):
+            # A length of 1 may be broadcast. Comparing a symbolic one would add a guard.
+            if isinstance(known := lengths.get(axis, 1), int) and known == 1:
+                lengths[axis] = length
     return [
-        torch.empty_like(model, dtype=dtype, device=device)
-        if isinstance(model, torch.Tensor)
-        else torch.empty(model, dtype=dtype, device=device)
-        for model in models
+        torch.empty_like(tensors[like], dtype=dtype, device=device)
+        if (like := signature.like.get(name, "")) in tensors
+        else torch.empty([lengths[a] for a in signature.results[name]], dtype=dtype, device=device)
+        for name in op.results
     ]
-
-
-def _model(op: Op, name: str, tensors: Values) -> torch.Tensor | tuple[int, ...]:
-    """The tensor that a result is laid out like, or else its shape."""
-    if isinstance(op, bilinear.Product):
-        shape = op.result_shape(tensors)
-        return shape if name == OUT else tensors[name]
-    if isinstance(op, cross_entropy_ops.Loss):
-        logits = tensors["logits"]
-        if name != OUT or isinstance(op, cross_entropy_ops.Backward):
-            return logits
-        axis = checked_axis(op.function, op.axis, logits.ndim)
-        return (*logits.shape[:axis], *logits.shape[axis + 1 :]) if op.reduction == "none" else ()
-    for saved in ("x", "y"):
-        if saved in tensors:
-            return tensors[saved]
-    return torch.broadcast_tensors(*tensors.values())[0]

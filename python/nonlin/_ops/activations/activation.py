@@ -7,9 +7,8 @@ from typing import Any
 
 from nonlin import _core
 from nonlin._array.shapes import PartialShape, merge_shapes, partial_shape
-from nonlin._array.types import FLOAT32, FLOAT64, DType, compute_type
 from nonlin._core import Kernel, Pass
-from nonlin._ops.activations.declaration import Declaration, Saves
+from nonlin._ops.activations.declaration import DECLARATIONS, Declaration, Saves
 from nonlin._ops.activations.ops import Backward, DoubleBackward, Forward
 from nonlin._ops.dispatch import apply, call
 from nonlin._ops.elementwise import Recipe
@@ -39,15 +38,12 @@ class Activation(_core.Shortcuts):
     `_forward` or `_backward`.
     """
 
-    def __init__(self, declaration: Declaration, defaults: dict[str, Any] | None = None) -> None:
+    def __init__(self, declaration: Declaration) -> None:
         self._declaration = declaration
-        self._defaults = defaults or declaration.defaults
         self.__name__ = self.__qualname__ = declaration.name
         self.__module__ = "nonlin"
         self.__doc__ = declaration.doc + _METHODS_DOC
         self._param_names = tuple(declaration.defaults)
-        self._usual_recipes: dict[DType, Recipe | None] = {}
-        self._usual_recipes = self._recipes()
         self._route(self)
         self._variant = functools.lru_cache(32, typed=True)(
             lambda *args, **params: self._route(_core.Shortcuts(), *args, **params)
@@ -58,7 +54,7 @@ class Activation(_core.Shortcuts):
         if x is _MISSING:
             raise TypeError(f"{function}: got no x; expected an array")
         params = self._declaration.named(function, args, params) if args else params
-        return apply(Forward(function, self, params), {"x": x}, out)
+        return apply(Forward(function, self._declaration, params), {"x": x}, out)
 
     def _backward(
         self,
@@ -75,7 +71,7 @@ class Activation(_core.Shortcuts):
             raise TypeError(
                 f"{self.__name__}.backward: got {got}; expected dy, and the rest by name"
             )
-        op = Backward(f"{self.__name__}.backward", self, params)
+        op = Backward(f"{self.__name__}.backward", self._declaration, params)
         return apply(op, {"dy": dy, **_saved(x, y)}, out)
 
     def double_backward(
@@ -94,7 +90,7 @@ class Activation(_core.Shortcuts):
         """
         if x is not None and y is not None:
             raise TypeError(f"{self.__name__}.double_backward: got both x and y; expected one")
-        op = DoubleBackward(f"{self.__name__}.double_backward", self, params)
+        op = DoubleBackward(f"{self.__name__}.double_backward", self._declaration, params)
         results = call(op, {"ddx": ddx, "dy": dy, **_saved(x, y)}, {})
         return results["ddy"], results["d2"]
 
@@ -106,14 +102,12 @@ class Activation(_core.Shortcuts):
     @property
     def params(self) -> dict[str, Any]:
         """The parameters' defaults, by name."""
-        return dict(self._defaults)
+        return dict(self._declaration.defaults)
 
     def with_params(self, **params: Any) -> "Activation":
         """The same activation with other defaults."""
         function = f"{self.__name__}.with_params"
-        self._recipe(function, FLOAT64, (), params)
-        changed = self._declaration.checked(function, params, FLOAT64)
-        return Activation(self._declaration, self._defaults | changed)
+        return Activation(self._declaration.with_defaults(function, params))
 
     def infer_shape(
         self,
@@ -131,12 +125,12 @@ class Activation(_core.Shortcuts):
     @property
     def __signature__(self) -> inspect.Signature:
         parameter, either = inspect.Parameter, inspect.Parameter.POSITIONAL_OR_KEYWORD
-        params = [parameter(name, either, default=value) for name, value in self._defaults.items()]
+        params = [parameter(name, either, default=value) for name, value in self.params.items()]
         out = parameter("out", parameter.KEYWORD_ONLY, default=None)
         return inspect.Signature([parameter("x", either), *params, out])
 
     def __repr__(self) -> str:
-        params = ", ".join(f"{name}={value!r}" for name, value in self._defaults.items())
+        params = ", ".join(f"{name}={value!r}" for name, value in self.params.items())
         return f"<nonlin activation {self.__name__}({params})>"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
@@ -144,35 +138,16 @@ class Activation(_core.Shortcuts):
         original = DECLARED[self.__name__]
         if self is original:
             return self.__name__
-        return functools.partial(original.with_params, **self._defaults), ()
-
-    def _recipe(
-        self, function: str, dtype: DType, args: tuple[Any, ...], params: dict[str, Any]
-    ) -> Recipe:
-        if not (args or params) and (usual := self._usual_recipes.get(compute_type(dtype))):
-            return usual
-        given = self._declaration.named(function, args, params)
-        return self._declaration.recipe(function, self._defaults | given, compute_type(dtype))
-
-    def _recipes(self, /, *args: Any, **params: Any) -> dict[DType, Recipe | None]:
-        def recipe(dtype: DType) -> Recipe | None:
-            try:
-                return self._recipe(self.__name__, dtype, args, params)
-            except ValueError:  # The parameters may still be valid in the other type.
-                return None
-
-        return {dtype: recipe(dtype) for dtype in (FLOAT32, FLOAT64)}
+        return functools.partial(original.with_params, **self.params), ()
 
     def _route(self, shortcuts: _core.Shortcuts, /, *args: Any, **params: Any) -> _core.Shortcuts:
         def kernels(which: Pass, saved: Saves) -> list[Kernel | None]:
-            return [r.kernel(which) if r and self._suffices(saved, r) else None for r in recipes]
+            return [r.kernel(which) if r and declared.suffices(saved, r) else None for r in recipes]
 
-        recipes = self._recipes(*args, **params).values()
+        declared = self._declaration
+        recipes = declared.recipes(declared.named(self.__name__, args, params)).values()
         _core.set_routes(shortcuts, [kernels(*route) for route in _ROUTES])
         return shortcuts
-
-    def _suffices(self, saved: Saves, recipe: Recipe) -> bool:
-        return saved in ("x", self.saves) or recipe.slope is not None
 
 
 def _saved(x: Any, y: Any) -> dict[str, Any]:
@@ -186,7 +161,9 @@ def declare(*, saves: Saves) -> Callable[[Callable[..., Recipe]], Activation]:
     """Make an activation of a function, which Declaration describes."""
 
     def decorate(choose: Callable[..., Recipe]) -> Activation:
-        DECLARED[choose.__name__] = Activation(Declaration(choose, saves))
-        return DECLARED[choose.__name__]
+        name = choose.__name__
+        DECLARATIONS[name] = Declaration(choose, saves)
+        DECLARED[name] = Activation(DECLARATIONS[name])
+        return DECLARED[name]
 
     return decorate

@@ -2,34 +2,38 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nonlin._array.shapes import broadcast_together, check_broadcast
 from nonlin._array.types import FLOAT64, Array, DType
 from nonlin._core import Pass
 from nonlin._device.device import Device
 from nonlin._ops import elementwise
-from nonlin._ops.activations.declaration import Saves
+from nonlin._ops.activations.declaration import Declaration, Saves
 from nonlin._ops.dispatch import apply, call
 from nonlin._ops.elementwise import Recipe
 from nonlin._ops.op import OUT, Op, Values
-
-if TYPE_CHECKING:
-    from nonlin._ops.activations.activation import Activation
+from nonlin._ops.signature import Shapes, Signature, same_shape
 
 
 @dataclass
 class Elementwise(Op):
     function: str
-    activation: "Activation"
+    activation: Declaration
     params: dict[str, Any]
 
+    def signature(self, shapes: Shapes) -> Signature:
+        return same_shape(shapes, self.results)
+
     def recipe(self, dtype: DType) -> Recipe:
-        return self.activation._recipe(self.function, dtype, (), self.params)
+        return self.activation.recipe(self.function, dtype, self.params)
 
 
 class Forward(Elementwise):
     """Takes x."""
+
+    stored_name = "activation_ops.Forward"
+    keeps_zeros_of = "x"
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         arrays, dtype = device.arrays(self.function, values)
@@ -41,14 +45,17 @@ class Forward(Elementwise):
             return ()
         return (OUT,) if self.activation.saves == "y" else ("x",)
 
-    def gradients(self, dy: Any, saved: Values, need: Collection[str]) -> dict[str, Any]:
+    def gradients(self, incoming: Values, saved: Values, need: Collection[str]) -> Values:
         op = Backward(f"{self.function}.backward", self.activation, self.params)
         given = {"y": saved[OUT]} if OUT in saved else saved
-        return {"x": apply(op, {"dy": dy, **given})}
+        return {"x": apply(op, {"dy": incoming[OUT], **given})}
 
 
 class Backward(Elementwise):
     """Takes dy, and x or y or neither."""
+
+    stored_name = "activation_ops.Backward"
+    keeps_zeros_of = "dy"
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         return {OUT: _Derivatives(self, device, values).first("dy", outs.get(OUT))}
@@ -56,20 +63,39 @@ class Backward(Elementwise):
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
         return [name for name in values if name != "dy" or set(need) != {"dy"}]
 
-    def gradients(self, dy: Any, saved: Values, need: Collection[str]) -> dict[str, Any]:
+    def gradients(self, incoming: Values, saved: Values, need: Collection[str]) -> Values:
         if "dy" not in saved:
-            return {"dy": apply(self, {"dy": dy, **saved})}
-        op = DoubleBackward(self.function, self.activation, self.params)
-        results = call(op, {"ddx": dy, **saved}, {})
+            return {"dy": apply(self, {"dy": incoming[OUT], **saved})}
+        results = call(DoubleBackward(**vars(self)), {"ddx": incoming[OUT], **saved}, {})
         return {name: results["ddy" if name == "dy" else "d2"] for name in need}
 
 
 class DoubleBackward(Elementwise):
-    """Takes ddx, dy, and x or y or neither. Gives ddy and d2."""
+    """Takes ddx, dy, and x or y or neither."""
+
+    stored_name = "activation_ops.DoubleBackward"
+    results = ("ddy", "d2")
+    keeps_zeros_of = "ddx"
+    third_order_in = ("x", "y")
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         derivatives = _Derivatives(self, device, values)
         return {"ddy": derivatives.first("ddx"), "d2": derivatives.second()}
+
+    def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
+        return values
+
+    def gradients(self, incoming: Values, saved: Values, need: Collection[str]) -> Values:
+        point = {name: saved[name] for name in ("x", "y") if name in saved}
+        found = {
+            name: call(self, {"ddx": incoming["d2"], "dy": saved[other], **point}, {})["d2"]
+            for name, other in (("ddx", "dy"), ("dy", "ddx"))
+            if name in need and "d2" in incoming
+        }
+        if "ddy" in incoming and "ddx" in need:
+            direct = apply(Backward(**vars(self)), {"dy": incoming["ddy"], **point})
+            found["ddx"] = direct + found.get("ddx", 0)
+        return found
 
 
 class _Derivatives:
@@ -82,7 +108,7 @@ class _Derivatives:
         self._recipe = op.recipe(self._dtype)
         self._from_y = saved == "y"
 
-        if not op.activation._suffices(saved, self._recipe):
+        if not op.activation.suffices(saved, self._recipe):
             got = "only y" if saved else "no x"
             expected = "x or y" if op.activation.saves == "y" else "x"
             raise TypeError(f"{op.function}: got {got}; expected {expected}")

@@ -1,0 +1,29 @@
+"""Every private interface of PyTorch that nonlin uses, and why no public one will do."""
+
+import torch
+from torch.autograd import forward_ad
+
+#: The compiler, an export and a TorchDispatchMode must see each call as an operator, and nothing
+#: public says whether one of them is listening.
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+#: torch.jit.is_tracing() says the same, but its two Python frames would slow every small call.
+is_jit_tracing = torch._C._is_tracing
+#: Under torch.func, a tensor's memory lacks its batch or its tangent.
+is_under_torch_func = torch._C._are_functorch_transforms_active
+#: Whether two tensors share a storage and a version counter. Comparing addresses would miss the
+#: second, and empty tensors.
+is_alias = torch._C._is_alias_of
+#: Autograd may hand on a tensor of zeros that has no memory, and that looks like any other.
+is_zero_tensor = torch.Tensor._is_zerotensor
+#: The deprecated size_average and reduce as a reduction, with PyTorch's own warning.
+legacy_reduction = torch.nn._reduction.legacy_get_string
+
+
+def is_in_dual_level() -> bool:
+    """Whether any tensor may have a tangent. Asking each with unpack_dual() takes far longer."""
+    return bool(forward_ad._current_level >= 0)
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """What it is a view of, or else itself. Autograd's rules for writes go by that."""
+    return tensor if tensor._base is None else tensor._base

@@ -1,0 +1,46 @@
+"""Which axes of an op's arguments and results correspond."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from nonlin._array.shapes import Shape
+
+#: As in einsum, axes with one number are the same axis. The numbers rise along an array.
+Axes = tuple[int, ...]
+#: The shapes of a call's array arguments, by name. A length may be symbolic.
+Shapes = Mapping[str, Shape]
+
+
+@dataclass
+class Signature:
+    """Dask's chunks, xarray's labels and the compiler's result shapes all follow from this."""
+
+    shapes: Shapes
+    #: The data come before the gradients. An argument of lower rank gets the last of its axes.
+    arguments: Mapping[str, Axes]
+    results: Mapping[str, Axes]
+    #: The axes that the op reduces over, and so cannot be cut along. A result that lacks any other
+    #: axis is a sum over it.
+    reduced: Axes = ()
+    #: For a result, the argument whose shape and layout it has. The others are in C order.
+    like: Mapping[str, str] = field(default_factory=dict)
+    #: The arguments that have no say in the results' type, and those among them that hold indices.
+    untyped: tuple[str, ...] = ()
+    indices: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        self.arguments = {
+            name: axes[max(len(axes) - len(self.shapes[name]), 0) :]
+            for name, axes in self.arguments.items()
+            if name in self.shapes
+        }
+
+
+def same_shape(shapes: Shapes, results: Iterable[str], reduced: Iterable[int] = ()) -> Signature:
+    """For arguments that broadcast to the results' shape, which is that of x or y if given."""
+    names = sorted(shapes, key=lambda name: name not in ("x", "y"))
+    axes = tuple(range(max(map(len, shapes.values()))))
+    like = dict.fromkeys(results, names[0]) if names[0] in ("x", "y") or not names[1:] else {}
+    return Signature(
+        shapes, dict.fromkeys(names, axes), dict.fromkeys(results, axes), tuple(reduced), like
+    )
