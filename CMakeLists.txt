@@ -36,7 +36,6 @@ add_library(nonlin_cpu STATIC
   cpp/cpu/bilinear_backward.cpp
   cpp/cpu/runtime/blas.cpp
   cpp/cpu/copy.cpp
-  cpp/cpu/cross_entropy.cpp
   cpp/cpu/access/elements.cpp
   cpp/cpu/elementwise.cpp
   cpp/cpu/runtime/isa.cpp
@@ -44,8 +43,7 @@ add_library(nonlin_cpu STATIC
   cpp/cpu/matmul.cpp
   cpp/cpu/runtime/memory.cpp
   cpp/cpu/access/row_loop.cpp
-  cpp/cpu/softmax.cpp
-  cpp/cpu/sum.cpp
+  cpp/cpu/rows.cpp
   cpp/cpu/runtime/threads.cpp)
 target_link_libraries(nonlin_cpu PUBLIC nonlin_options PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 target_compile_options(nonlin_cpu PUBLIC $<$<BOOL:${NONLIN_SANITIZE}>:-fsanitize=undefined>)
@@ -58,7 +56,7 @@ function(nonlin_add_isa isa)
     cpp/cpu/kernels/conversions.cpp
     cpp/cpu/kernels/elementwise.cpp
     cpp/cpu/kernels/lrn.cpp
-    cpp/cpu/kernels/softmax.cpp
+    cpp/cpu/kernels/rows.cpp
     cpp/cpu/kernels/table.cpp)
   target_compile_definitions(nonlin_${isa} PRIVATE NL_TARGET_${macro})
   target_compile_options(nonlin_${isa} PRIVATE ${ARGN})
@@ -79,7 +77,6 @@ if(SKBUILD)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
   find_package(pybind11 CONFIG REQUIRED)
   pybind11_add_module(_core NO_EXTRAS
-    cpp/bindings/arithmetic.cpp
     cpp/bindings/dlpack.cpp
     cpp/bindings/elementwise.cpp
     cpp/bindings/graph.cpp

@@ -9,17 +9,10 @@ class CudaBackend final : public Backend {
  public:
   CudaBackend(int device, cudaStream_t stream) : device_(device), stream_(stream) {}
 
-  void elementwise(const ElementwiseOp& op, Pass pass, std::span<const ArrayView> inputs,
-                   const ArrayView& out) const override {
-    cuda::elementwise(queue(), {op, pass}, inputs, out);
+  void elementwise(std::span<const Link> links) const override {
+    cuda::elementwise(queue(), links);
   }
-  void chain(std::span<const Link> links, const ArrayView& out) const override {
-    cuda::chain(queue(), links, out);
-  }
-  void softmax(const SoftmaxCall& call) const override { cuda::softmax(queue(), call); }
-  void cross_entropy(const CrossEntropyCall& call) const override {
-    cuda::cross_entropy(queue(), call);
-  }
+  void rows(const RowCall& call) const override { cuda::rows(queue(), call); }
   void lrn(const LrnCall& call) const override { cuda::lrn(queue(), call); }
   void bilinear(const BilinearCall& call) const override { cuda::bilinear(queue(), call); }
   void bilinear_backward(const BilinearBackwardCall& call) const override {
@@ -28,7 +21,6 @@ class CudaBackend final : public Backend {
   void copy(const ArrayView& from, const ArrayView& to) const override {
     cuda::copy(queue(), from, to);
   }
-  void sum(const SumCall& call) const override { cuda::sum(queue(), call); }
   void matmul(const MatmulCall& call) const override { cuda::matmul(queue(), call); }
 
  private:

@@ -2,6 +2,7 @@
 //
 //   dx1 = the sum over k of g (x2 weight^T),   dx2 = p weight,   dweight = p^T x2.
 #include "cuda/bilinear_chunks.h"
+#include "ops/rows/list.h"
 
 namespace nonlin::cuda {
 namespace {
@@ -18,7 +19,7 @@ void forward(const Queue& queue, const BilinearCall& call) {
     if (call.activation) {
       const Layout values(out.place(first), kTypeOf<T>, {count});
       const ArrayView view = values;
-      elementwise(queue, *call.activation, {&view, 1}, view);
+      elementwise_with_ends(queue, {link_of(*call.activation, {&view, 1}, view)});
     }
     out.commit(first, count);
   });
@@ -103,13 +104,19 @@ class Backward {
     const Layout saved(y_ ? y_->read(first, count) : g_.data(), kTypeOf<T>, {count}),
         incoming(dy, kTypeOf<T>, {count}), g(g_.data(), kTypeOf<T>, {count});
     const ArrayView inputs[] = {saved, incoming};
-    elementwise_with_ends(queue_, kernel, std::span(inputs).last(operand_count(kernel.pass)), g);
+    elementwise_with_ends(queue_,
+                          {link_of(kernel, std::span(inputs).last(operand_count(kernel.pass)), g)});
     return g_.data();
   }
 
   void add_to_dbias(const T* g, Slice rows) const {
     const int64_t shape[] = {k_, rows.count}, strides[] = {sizeof(T), k_ * int64_t(sizeof(T))};
-    sum(queue_, {1, 1, {const_cast<T*>(g), kTypeOf<T>, shape, strides}, bias_sums(1)});
+    const ArrayView columns{const_cast<T*>(g), kTypeOf<T>, shape, strides};
+    cuda::rows(queue_, {.op = row_op_index("sum"),
+                        .params = {{1}, 0, 0},
+                        .row_rank = 1,
+                        .x = columns,
+                        .values = bias_sums(1)});
     copy_run(queue_, {bias_sums(1)}, {bias_sums(0)}, k_, true);
   }
 

@@ -7,7 +7,7 @@
 #include "cuda/libraries/cudnn.h"
 #include "cuda/operations.h"
 #include "cuda/staged.h"
-#include "ops/list.h"
+#include "ops/rows/list.h"
 
 namespace nonlin::cuda {
 namespace {
@@ -123,11 +123,14 @@ class CudnnBackend final : public Backend {
  public:
   CudnnBackend(int device, cudaStream_t stream) : device_(device), stream_(stream) {}
 
-  void elementwise(const ElementwiseOp& op, Pass pass, std::span<const ArrayView> inputs,
-                   const ArrayView& out) const override {
+  void elementwise(std::span<const Link> links) const override {
+    const ArrayView& out = checked_output(links);
+    const auto& [op, pass] = links.back().kernel;
     const CudnnActivation activation = activation_of(op);
     if (is_second(pass)) refuse("has no second derivatives");
-    require(pass != Pass::binary && int(inputs.size()) == operand_count(pass),
+    if (links.size() > 1) refuse("fuses no ops");
+    const OptionalView &saved = links[0].operands[0], &dy = links[0].operands[1];
+    require(pass != Pass::binary && saved && bool(dy) == (pass != Pass::forward),
             "wrong number of inputs for this pass");
     require(!is_from_y(pass) || (activation.mode != CUDNN_ACTIVATION_ELU &&
                                  activation.mode != CUDNN_ACTIVATION_SWISH),
@@ -135,13 +138,12 @@ class CudnnBackend final : public Backend {
     if (!has_elements(out)) return;
 
     const Queue queue(device_, stream_);
-    const OptionalView dy = pass == Pass::forward ? OptionalView() : inputs[1];
-    const Cudnn cudnn(queue, common_type(out, inputs[0], dy), {1, 1, out.size()});
-    const Packed arrays(queue, memory_order(out), inputs[0], dy, out);
+    const Cudnn cudnn(queue, common_type(out, *saved, dy), {1, 1, out.size()});
+    const Packed arrays(queue, memory_order(out), *saved, dy, out);
     CudnnActivation derived = activation;
     if (activation.mode == CUDNN_ACTIVATION_CLIPPED_RELU) {
-      const double top = is_from_y(pass) ? with_output_ends(op, inputs[0].dtype).params.y_high
-                                         : activation.parameter;
+      const double top =
+          is_from_y(pass) ? with_output_ends(op, saved->dtype).params.y_high : activation.parameter;
       derived.parameter = lowered(top, arrays.dtype);
     }
     if (is_from_y(pass)) {
@@ -153,21 +155,24 @@ class CudnnBackend final : public Backend {
     }
   }
 
-  void softmax(const SoftmaxCall& call) const override {
-    if (call.safe) refuse("has no safe softmax");
-    const int rank = call.out.rank();
-    require(call.row_rank >= 0 && call.row_rank <= rank, "the rows do not fit the array");
-    require_same_shape(call.out, call.saved, call.dy);
-    if (!has_elements(call.out)) return;
+  void rows(const RowCall& call) const override {
+    const std::string name = kRowOpNames[call.op];
+    if (name.ends_with("cross_entropy")) refuse("has no cross-entropy");
+    if (!name.starts_with("softmax") && !name.starts_with("log_softmax")) refuse("has no " + name);
+    if (call.params[0]) refuse("has no safe softmax");
+    const int rank = call.x.rank();
+    require(call.out && bool(call.other) == name.ends_with("backward"), "an array is missing");
+    call.check();
+    if (!has_elements(*call.out)) return;
 
-    std::vector<int> order = memory_order(call.out);
-    if (!shape_around(call.out, order, rank - call.row_rank, rank)) order = given_order(call.out);
+    std::vector<int> order = memory_order(*call.out);
+    if (!shape_around(*call.out, order, rank - call.row_rank, rank)) order = given_order(*call.out);
     const Queue queue(device_, stream_);
-    const Cudnn cudnn(queue, common_type(call.out, call.saved, call.dy),
-                      shape_around(call.out, order, rank - call.row_rank, rank).value());
-    const Packed arrays(queue, order, call.saved, call.dy, call.out);
-    const auto algorithm = call.log ? CUDNN_SOFTMAX_LOG : CUDNN_SOFTMAX_ACCURATE;
-    if (call.dy) {
+    const Cudnn cudnn(queue, common_type(*call.out, call.x, call.other),
+                      shape_around(*call.out, order, rank - call.row_rank, rank).value());
+    const Packed arrays(queue, order, call.x, call.other, *call.out);
+    const auto algorithm = name.starts_with("log") ? CUDNN_SOFTMAX_LOG : CUDNN_SOFTMAX_ACCURATE;
+    if (call.other) {
       cudnn.backward(algorithm, arrays.saved(), arrays.dy(), arrays.out());
     } else {
       cudnn.forward(algorithm, arrays.saved(), arrays.out());
@@ -189,14 +194,11 @@ class CudnnBackend final : public Backend {
     run_from_x(queue, cudnn, lrn, lrn, Packed(queue, order, call.x, call.dy, call.out));
   }
 
-  void chain(std::span<const Link>, const ArrayView&) const override { refuse("fuses no ops"); }
-  void cross_entropy(const CrossEntropyCall&) const override { refuse("has no cross-entropy"); }
   void bilinear(const BilinearCall&) const override { refuse("has no bilinear layer"); }
   void bilinear_backward(const BilinearBackwardCall&) const override {
     refuse("has no bilinear layer");
   }
   void copy(const ArrayView&, const ArrayView&) const override { refuse("is not used for copies"); }
-  void sum(const SumCall&) const override { refuse("is not used for sums"); }
   void matmul(const MatmulCall&) const override { refuse("is not used for matrix products"); }
 
  private:

@@ -1,28 +1,25 @@
 // The work of the "cuda" backend. Each function is the method of Backend that has its name.
 #pragma once
 
+#include <vector>
+
 #include "core/backend.h"
 #include "cuda/kernels/copy.h"
 #include "cuda/runtime/queue.h"
 
 namespace nonlin::cuda {
 
-void elementwise(const Queue& queue, const Kernel& kernel, std::span<const ArrayView> inputs,
-                 const ArrayView& out);
-void chain(const Queue& queue, std::span<const Link> links, const ArrayView& out);
-void softmax(const Queue& queue, const SoftmaxCall& call);
-void cross_entropy(const Queue& queue, const CrossEntropyCall& call);
+void elementwise(const Queue& queue, std::span<const Link> links);
+void rows(const Queue& queue, const RowCall& call);
 void lrn(const Queue& queue, const LrnCall& call);
 void bilinear(const Queue& queue, const BilinearCall& call);
 void bilinear_backward(const Queue& queue, const BilinearBackwardCall& call);
-void sum(const Queue& queue, const SumCall& call);
 void matmul(const Queue& queue, const MatmulCall& call);
 
 /// Sets the ends that a clamp's passes from y need. The host runs the op's own struct for them,
 /// which gives the bits that the GPU does.
 ElementwiseOp with_output_ends(ElementwiseOp op, DType y_type);
-/// As elementwise(), for a kernel that has its ends, from a y that has since been widened.
-void elementwise_with_ends(const Queue& queue, const Kernel& kernel,
-                           std::span<const ArrayView> inputs, const ArrayView& out);
+/// As elementwise(), for kernels that have their ends, from a y that has since been widened.
+void elementwise_with_ends(const Queue& queue, std::vector<Link> links);
 
 }  // namespace nonlin::cuda

@@ -1,21 +1,24 @@
 # What both the real module and its simulation compile.
 set(nonlin_kernel_sources
-  elementwise/dense_bfloat16.cu
-  elementwise/dense_float16.cu
-  elementwise/dense_float32.cu
-  elementwise/dense_float64.cu
-  rows/softmax.cu
-  rows/softmax_backward.cu
-  rows/cross_entropy.cu
-  products/bilinear.cu
-  elementwise/chain.cu
   copy.cu
+  elementwise/chain.cu
   elementwise/elementwise.cu
   lrn/lrn.cu
   lrn/lrn_passes.cu
   lrn/lrn_tiles.cu
-  rows/sum.cu)
+  products/bilinear.cu
+  rows/rows.cu)
 list(TRANSFORM nonlin_kernel_sources PREPEND ${CMAKE_CURRENT_LIST_DIR}/kernels/)
+
+# A file for each type, so that they compile side by side.
+foreach(folder elementwise rows)
+  foreach(type __half __nv_bfloat16 float double)
+    set(source ${CMAKE_CURRENT_BINARY_DIR}/${folder}_${type}.cu)
+    file(CONFIGURE OUTPUT ${source} CONTENT
+      "#define NL_STORAGE ${type}\n#include \"cuda/kernels/${folder}/typed.cu\"\n")
+    list(APPEND nonlin_kernel_sources ${source})
+  endforeach()
+endforeach()
 
 set(nonlin_host_sources
   backend.cpp

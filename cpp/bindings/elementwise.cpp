@@ -11,32 +11,23 @@ namespace nonlin::bindings {
 namespace {
 
 Kernel make_kernel(std::string_view name, const std::vector<double>& params, Pass pass) {
-  if (params.size() > kMaxParams) throw std::invalid_argument("too many parameters");
-  Kernel kernel{{op_index(name), {}}, pass};
-  std::ranges::copy(params, kernel.op.params.values);
-  return kernel;
+  return {{op_index(name), params_of(params)}, pass};
 }
 
-void run_elementwise(const Backend& backend, const Kernel& kernel, py::tuple inputs,
-                     py::handle out) {
-  Operands operands;
-  for (py::handle input : inputs) operands.input(input);
-  operands.output(out);
-  operands.run_elementwise(backend, kernel);
-}
-
-void run_chain(const Backend& backend, const std::vector<std::pair<Kernel, py::tuple>>& given,
-               py::handle out) {
-  Operands<kMaxLinks * kMaxOperands + 1> operands;
+/// `outs` has an array or None for each link.
+void run_elementwise(const Backend& backend, const std::vector<std::pair<Kernel, py::tuple>>& given,
+                     const std::vector<py::handle>& outs) {
+  require(given.size() == outs.size(), "expected an output or None for each link");
+  Operands<kMaxLinks*(kMaxOperands + 1)> operands;
   std::vector<Link> links;
   for (const auto& [kernel, inputs] : given) {
     require(int(inputs.size()) == operand_count(kernel.pass), "wrong number of inputs");
-    Link& link = links.emplace_back(Link{kernel, {}});
+    Link link{kernel, {}, operands.optional_output(outs[links.size()])};
     for (size_t i = 0; i < inputs.size(); ++i)
       link.operands[i] = operands.optional_input(inputs[i]);
+    links.push_back(link);
   }
-  const ArrayView& result = operands.output(out);
-  operands.run([&] { backend.chain(links, result); });
+  operands.run([&] { backend.elementwise(links); });
 }
 
 }  // namespace
@@ -52,7 +43,7 @@ void bind_elementwise(py::module_& module, py::class_<Backend>& backend) {
       .finalize();
   module.attr("MAX_LINKS") = kMaxLinks;
   py::class_<Kernel>(module, "Kernel").def(py::init(&make_kernel));
-  backend.def("elementwise", &run_elementwise).def("chain", &run_chain);
+  backend.def("elementwise", &run_elementwise);
 }
 
 }  // namespace nonlin::bindings

@@ -1,38 +1,34 @@
-// The arguments here are the members of the calls in core/layers.h, in their order.
-#include <pybind11/native_enum.h>
+// The arguments here are the members of the calls in core/rows.h and core/layers.h, in their order.
 #include <pybind11/stl.h>
 
 #include "bindings/bindings.h"
 #include "bindings/operands.h"
 #include "cpu/runtime/blas.h"
+#include "ops/rows/list.h"
 
 namespace nonlin::bindings {
 namespace {
 
 using Array = py::handle;
 
-void softmax(const Backend& backend, bool log, bool safe, int row_rank, Array saved, Array dy,
-             Array out) {
+void rows(const Backend& backend, std::string_view op, const std::vector<double>& params,
+          int row_rank, Array x, Array other, Array out, Array values, Array dvalues,
+          std::string_view reduction, Array weights, Array labels, int64_t ignore_index) {
+  static constexpr const char* kReductions[] = {"none", "sum", "mean"};
   Operands arrays;
-  const SoftmaxCall call{
-      log, safe, row_rank, arrays.input(saved), arrays.optional_input(dy), arrays.output(out)};
-  arrays.run([&] { backend.softmax(call); });
-}
-
-void cross_entropy(const Backend& backend, Array logits, Array target, Array weight,
-                   int64_t ignore_index, double smoothing, Reduction reduction, Array loss,
-                   Array dloss, Array dlogits) {
-  Operands arrays;
-  const CrossEntropyCall call{arrays.input(logits),
-                              arrays.input(target),
-                              arrays.optional_input(weight),
-                              ignore_index,
-                              smoothing,
-                              reduction,
-                              arrays.optional_output(loss),
-                              arrays.optional_input(dloss),
-                              arrays.optional_output(dlogits)};
-  arrays.run([&] { backend.cross_entropy(call); });
+  const RowCall call{row_op_index(op),
+                     params_of(params),
+                     row_rank,
+                     arrays.input(x),
+                     arrays.optional_input(other),
+                     arrays.optional_output(out),
+                     arrays.optional_output(values),
+                     arrays.optional_input(dvalues),
+                     Reduction(index_among(kReductions, reduction)),
+                     arrays.optional_input(weights),
+                     arrays.optional_input(labels),
+                     ignore_index};
+  arrays.run([&] { backend.rows(call); });
 }
 
 void lrn(const Backend& backend, int window_axis, int window_rank, int64_t before, int64_t after,
@@ -91,16 +87,24 @@ void bilinear_backward(const Backend& backend, const Layer& layer, bool in_doubl
   arrays.run([&] { backend.bilinear_backward(call); }, work(call.layer));
 }
 
+void copy(const Backend& backend, Array from, Array to) {
+  Operands arrays;
+  const ArrayView &source = arrays.input(from), &target = arrays.add(writable_view(to));
+  arrays.run([&] { backend.copy(source, target); });
+}
+
+void matmul(const Backend& backend, Array a, Array b, Array out) {
+  Operands arrays;
+  const MatmulCall call{arrays.input(a), arrays.input(b), arrays.output(out)};
+  arrays.run([&] { backend.matmul(call); });
+}
+
 }  // namespace
 
 void bind_layers(py::module_& module, py::class_<Backend>& backend) {
-  py::native_enum<Reduction>(module, "Reduction", "enum.Enum")
-      .value("none", Reduction::none)
-      .value("sum", Reduction::sum)
-      .value("mean", Reduction::mean)
-      .finalize();
-  backend.def("softmax", &softmax)
-      .def("cross_entropy", &cross_entropy)
+  backend.def("rows", &rows)
+      .def("copy", &copy)
+      .def("matmul", &matmul)
       .def("lrn", &lrn)
       .def("bilinear", &bilinear)
       .def("bilinear_backward", &bilinear_backward);

@@ -11,6 +11,13 @@
 
 namespace nonlin::bindings {
 
+inline Params params_of(const std::vector<double>& values) {
+  require(values.size() <= kMaxParams, "too many parameters");
+  Params params{};
+  std::ranges::copy(values, params.values);
+  return params;
+}
+
 /// Keeps the shapes and strides, which another thread may replace once the GIL is released.
 template <size_t kMost = 10>
 class Operands {

@@ -4,11 +4,11 @@
 #include <span>
 #include <stdexcept>
 
-#include "core/arithmetic.h"
 #include "core/array_view.h"
-#include "core/chain.h"
 #include "core/elementwise.h"
 #include "core/layers.h"
+#include "core/link.h"
+#include "core/rows.h"
 
 namespace nonlin {
 
@@ -23,18 +23,21 @@ class Backend {
  public:
   virtual constexpr ~Backend() {}
 
-  /// The inputs broadcast to the shape of `out`, and are no wider than its compute type. `out`
-  /// does not overlap itself, and overlaps an input only by being the very same elements.
-  virtual void elementwise(const ElementwiseOp& op, Pass pass, std::span<const ArrayView> inputs,
-                           const ArrayView& out) const = 0;
-  /// The bits of running the links one by one, each into an array like `out`, with one pass through
-  /// memory. The rules of elementwise() hold for every operand.
-  virtual void chain(std::span<const Link> links, const ArrayView& out) const = 0;
+  /// Gives the bits of running the links one by one, each into an array like the last one's output.
+  /// Operands broadcast to its shape, and are no wider than its compute type. That output does not
+  /// overlap itself, and overlaps an operand only by being the very same elements. Any other output
+  /// overlaps nothing.
+  virtual void elementwise(std::span<const Link> links) const = 0;
+  /// For a single link.
+  void elementwise(const ElementwiseOp& op, Pass pass, std::span<const ArrayView> inputs,
+                   const ArrayView& out) const {
+    const Link link = link_of({op, pass}, inputs, out);
+    elementwise({&link, 1});
+  }
 
-  virtual void softmax(const SoftmaxCall& call) const = 0;
-  /// A label that is neither a class nor ignored throws std::out_of_range on the CPU. On a GPU it
-  /// makes its row's loss and gradient NaN.
-  virtual void cross_entropy(const CrossEntropyCall& call) const = 0;
+  /// A label that is neither in range nor ignored throws std::out_of_range on the CPU, which with
+  /// no output does nothing but check them. On a GPU it makes its row's value and results NaN.
+  virtual void rows(const RowCall& call) const = 0;
   virtual void lrn(const LrnCall& call) const = 0;
   virtual void bilinear(const BilinearCall& call) const = 0;
   virtual void bilinear_backward(const BilinearBackwardCall& call) const = 0;
@@ -42,7 +45,6 @@ class Backend {
   /// `from` broadcasts to the shape of `to`, under the same rule for overlap as in elementwise().
   /// `to` has the type of `from` or a float type, to which each element is rounded once.
   virtual void copy(const ArrayView& from, const ArrayView& to) const = 0;
-  virtual void sum(const SumCall& call) const = 0;
   virtual void matmul(const MatmulCall& call) const = 0;
 };
 

@@ -44,34 +44,18 @@ void Graph::keep_one(BilinearLayer& layer) const {
   keep(layer.x1, layer.x2, layer.weight, layer.bias);
 }
 
-void Graph::elementwise(const ElementwiseOp& op, Pass pass, std::span<const ArrayView> inputs,
-                        const ArrayView& out) const {
-  auto& [kept_inputs, kept_out] = add(std::pair(std::vector(inputs.begin(), inputs.end()), out),
-                                      [op, pass](const Backend& target, const auto& call) {
-                                        target.elementwise(op, pass, call.first, call.second);
-                                      });
-  for (ArrayView& input : kept_inputs) keep(input);
-  keep(kept_out);
-}
-
-void Graph::chain(std::span<const Link> links, const ArrayView& out) const {
-  auto& [kept_links, kept_out] =
-      add(std::pair(std::vector(links.begin(), links.end()), out),
-          [](const Backend& target, const auto& call) { target.chain(call.first, call.second); });
-  for (Link& link : kept_links) {
+void Graph::elementwise(std::span<const Link> links) const {
+  for (Link& link :
+       add(std::vector(links.begin(), links.end()),
+           [](const Backend& target, const auto& kept) { target.elementwise(kept); })) {
     for (OptionalView& operand : link.operands) keep(operand);
+    keep(link.out);
   }
-  keep(kept_out);
 }
 
-void Graph::softmax(const SoftmaxCall& given) const {
-  auto& call = add(given, &Backend::softmax);
-  keep(call.saved, call.dy, call.out);
-}
-
-void Graph::cross_entropy(const CrossEntropyCall& given) const {
-  auto& call = add(given, &Backend::cross_entropy);
-  keep(call.logits, call.target, call.weight, call.loss, call.dloss, call.dlogits);
+void Graph::rows(const RowCall& given) const {
+  auto& call = add(given, &Backend::rows);
+  keep(call.x, call.other, call.out, call.values, call.dvalues, call.weights, call.labels);
 }
 
 void Graph::lrn(const LrnCall& given) const {
@@ -94,11 +78,6 @@ void Graph::copy(const ArrayView& from, const ArrayView& to) const {
       add(std::pair(from, to),
           [](const Backend& target, const auto& call) { target.copy(call.first, call.second); });
   keep(kept_from, kept_to);
-}
-
-void Graph::sum(const SumCall& given) const {
-  auto& call = add(given, &Backend::sum);
-  keep(call.x, call.out);
 }
 
 void Graph::matmul(const MatmulCall& given) const {

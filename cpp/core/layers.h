@@ -1,4 +1,4 @@
-// The plain problems to which Python reduces the layers that are not elementwise.
+// The plain problems to which Python reduces LRN, the bilinear layer and matrix products.
 //
 // Arrays may have any strides, and types that differ. The arithmetic is in the compute type of the
 // result. Outputs overlap nothing, except where that is said.
@@ -10,33 +10,6 @@
 #include "core/elementwise.h"
 
 namespace nonlin {
-
-/// All arrays have one shape, whose last `row_rank` axes make a row. `out` may be an input.
-struct SoftmaxCall {
-  bool log, safe;
-  int row_rank;
-  /// x, or y if there is a `dy`.
-  ArrayView saved;
-  OptionalView dy;
-  ArrayView out;
-};
-
-enum class Reduction { none, sum, mean };
-
-/// The classes are the last axis of `logits`.
-struct CrossEntropyCall {
-  ArrayView logits;
-  /// Labels, one for each row, or probabilities in the shape of the logits.
-  ArrayView target;
-  /// One for each class.
-  OptionalView weight;
-  int64_t ignore_index;
-  double smoothing;
-  Reduction reduction;
-  /// One number, or one for each row under Reduction::none. `dloss` comes with `dlogits`. With no
-  /// output, the CPU only checks the labels.
-  OptionalView loss, dloss, dlogits;
-};
 
 /// All arrays have one shape. The window runs along `window_rank` axes, 1 or 2, from `window_axis`.
 struct LrnCall {
@@ -78,6 +51,11 @@ struct BilinearBackwardCall {
   std::optional<Kernel> activation;
   OptionalView y;
   std::optional<Gradient> dx1, dx2, dweight, dbias;
+};
+
+/// `a` is (M, K), `b` is (K, N) and `out` is (M, N), dense in C order. Each length is below 2^31.
+struct MatmulCall {
+  ArrayView a, b, out;
 };
 
 }  // namespace nonlin

@@ -42,7 +42,7 @@ struct Stage {
   ElementwiseKernel kernel;
   Params params;
   int operand_count;
-  std::optional<Elements> operands[kMaxOperands];
+  std::optional<Elements> operands[kMaxOperands], out;
 };
 
 /// Takes each piece of the arrays through all the stages before the next piece.
@@ -51,17 +51,9 @@ class ElementwiseLoop {
  public:
   /// The kernels see every operand in the type `as`.
   ElementwiseLoop(const ArrayView& out, DType as)
-      : order_(out), out_data_(out.data), as_(as), size_(out.size()) {
-    require(is_float(out.dtype), "the output must have a float type");
-    order_.number(out, out_);
-    row_length_ = out_->row_length();
-    unbuffered_ = out_->has_plain_rows(as_);
-  }
+      : order_(out), out_data_(out.data), as_(as), size_(out.size()) {}
 
-  /// `operand(i)` points to a view, or is null for the result of the stage before.
-  template <class Operand>
-  void add(const Kernel& kernel, Operand operand) {
-    require(stage_count_ < kMostStages, "too many links");
+  void add(const Kernel& kernel, const Link& link) {
     const OpKernels& entry = selected_kernels().elementwise.ops[kernel.op.index];
     Stage& stage = stages_[stage_count_++];
     stage.kernel = entry.passes[int(as_)][int(kernel.pass)];
@@ -70,17 +62,15 @@ class ElementwiseLoop {
     is_cheap_ = entry.is_cheap && stage_count_ == 1 && kernel.pass == Pass::forward;
     stage.operand_count = entry.reads_nothing ? 0 : operand_count(kernel.pass);
     for (int i = 0; i < stage.operand_count; ++i) {
-      const ArrayView* input = operand(i);
+      const OptionalView& input = link.operands[i];
       require(input || stage_count_ > 1, "the first link needs all its operands");
       if (!input) continue;
       require(compute_type(input->dtype) <= compute_type(as_),
               "an input is wider than the output's compute type");
-      order_.number(*input, stage.operands[i]);
-      row_length_ = std::min(row_length_, stage.operands[i]->row_length());
-      unbuffered_ &= stage.operands[i]->has_plain_rows(as_);
+      add_array(*input, stage.operands[i]);
       in_place_ |= input->data == out_data_;
-      ++array_count_;
     }
+    if (link.out) add_array(*link.out, stage.out);
   }
 
   void run() {
@@ -103,13 +93,22 @@ class ElementwiseLoop {
  private:
   static constexpr bool kIsChain = kMostStages > 1;
 
+  void add_array(const ArrayView& view, std::optional<Elements>& elements) {
+    order_.number(view, elements);
+    row_length_ = std::min(row_length_, elements->row_length());
+    unbuffered_ &= elements->has_plain_rows(as_);
+    ++array_count_;
+  }
+
+  const Elements& last_out() const { return *stages_[kIsChain ? stage_count_ - 1 : 0].out; }
+
   int64_t piece_length(int64_t first, int64_t last) const {
     int64_t count = last - first;
     if (row_length_ >= kLongRow) count = std::min(count, row_length_ - first % row_length_);
     if (!unbuffered_) count = std::min(count, kBlock);
     if (count > kBlock) {
       // A short piece first, so that no store of the long one straddles two cache lines.
-      const int64_t gap = -uintptr_t(out_->find(first, 1, as_)) % kCacheLine;
+      const int64_t gap = -uintptr_t(last_out().find(first, 1, as_)) % kCacheLine;
       if (gap != 0) return gap / item_size(as_);
     }
     return count < kStep ? count : count / kStep * kStep;
@@ -119,27 +118,29 @@ class ElementwiseLoop {
     Buffer buffers[kMaxOperands + kIsChain];
     char* const result = buffers[kIsChain ? kMaxOperands : 0].bytes;
     const bool whole = count >= kStep;
-    void* destination = whole ? out_->find(first, count, as_) : nullptr;
+    const void* carried = nullptr;
     for (const Stage& stage : std::span(stages_, kIsChain ? stage_count_ : 1)) {
       const bool is_last = &stage == &stages_[stage_count_ - 1];
+      void* destination = stage.out && whole ? stage.out->find(first, count, as_) : nullptr;
       ElementwiseRun run{.inputs = {},
-                         .out = is_last && destination ? destination : result,
+                         .out = destination ? destination : result,
                          .count = whole ? count : kStep,
                          .stream = false,
                          .prefetch = stream_};
-      run.stream = stream_ && run.out != result && uintptr_t(run.out) % kCacheLine == 0;
+      run.stream = stream_ && is_last && destination && uintptr_t(run.out) % kCacheLine == 0;
       for (int i = 0; i < stage.operand_count; ++i) {
         const std::optional<Elements>& input = stage.operands[i];
-        run.inputs[i] = !input ? result : whole ? input->find(first, count, as_) : nullptr;
+        run.inputs[i] = !input ? carried : whole ? input->find(first, count, as_) : nullptr;
         if (run.inputs[i]) continue;
         if (!whole) std::memset(buffers[i].bytes, 0, kStep * item_size(as_));
         input->copy_to(buffers[i].bytes, as_, first, count);
         run.inputs[i] = buffers[i].bytes;
       }
       stage.kernel(stage.params, run);
-      if (!is_last) round_to(out_->dtype(), reinterpret_cast<float*>(result), count);
+      if (stage.out && !destination) stage.out->copy_from(result, as_, first, count);
+      if (!is_last) round_to(last_out().dtype(), reinterpret_cast<float*>(result), count);
+      carried = run.out;
     }
-    if (!destination) out_->copy_from(result, as_, first, count);
   }
 
   /// Where no operand needs a buffer, the addresses only have to move along.
@@ -148,12 +149,12 @@ class ElementwiseLoop {
     ElementwiseRun runs[kMostStages];
     for (int s = 0; s < stage_count_; ++s) {
       const bool is_last = s == stage_count_ - 1;
-      void* out = is_last ? out_->find(first, count, as_) : carried.bytes;
+      void* out = stages_[s].out ? stages_[s].out->find(first, count, as_) : carried.bytes;
       runs[s] = {
           .inputs = {}, .out = out, .count = 0, .stream = stream_ && is_last, .prefetch = false};
       for (int i = 0; i < stages_[s].operand_count; ++i) {
         const std::optional<Elements>& input = stages_[s].operands[i];
-        runs[s].inputs[i] = input ? input->find(first, count, as_) : carried.bytes;
+        runs[s].inputs[i] = input ? input->find(first, count, as_) : runs[s - 1].out;
         runs[s].prefetch |= stream_ && input;
       }
     }
@@ -175,12 +176,25 @@ class ElementwiseLoop {
   const void* const out_data_;
   const DType as_;
   const int64_t size_;
-  std::optional<Elements> out_;
   Stage stages_[kMostStages];
-  int stage_count_ = 0, array_count_ = 1;
-  int64_t row_length_;
-  bool unbuffered_, is_cheap_, in_place_ = false, stream_ = false;
+  int stage_count_ = 0, array_count_ = 0;
+  int64_t row_length_ = std::numeric_limits<int64_t>::max();
+  bool unbuffered_ = true, is_cheap_, in_place_ = false, stream_ = false;
 };
+
+/// For a single link. The kernel is its own, with any output ends.
+void run_alone(const Kernel& kernel, const Link& link) {
+  const ArrayView& out = *link.out;
+  const auto& passes = selected_kernels().elementwise.ops[kernel.op.index].passes;
+  const bool needs_no_conversion =
+      is_half(out.dtype) && passes[int(out.dtype)][int(kernel.pass)] &&
+      std::ranges::all_of(link.operands, [&](const OptionalView& input) {
+        return !input || input->dtype == out.dtype;
+      });
+  ElementwiseLoop<1> loop(out, needs_no_conversion ? out.dtype : compute_type(out.dtype));
+  loop.add(kernel, link);
+  loop.run();
+}
 
 }  // namespace
 
@@ -205,33 +219,20 @@ ElementwiseOp with_output_ends(ElementwiseOp op, DType y_type) {
 
 void run_elementwise(const Kernel& kernel, std::span<const ArrayView> inputs,
                      const ArrayView& out) {
-  require(int(inputs.size()) == operand_count(kernel.pass), "wrong number of inputs for this pass");
-  const auto& passes = selected_kernels().elementwise.ops[kernel.op.index].passes;
-  const bool needs_no_conversion =
-      is_half(out.dtype) && passes[int(out.dtype)][int(kernel.pass)] &&
-      std::ranges::all_of(inputs, [&](const ArrayView& input) { return input.dtype == out.dtype; });
-  ElementwiseLoop<1> loop(out, needs_no_conversion ? out.dtype : compute_type(out.dtype));
-  loop.add(kernel, [&](int i) { return &inputs[i]; });
-  loop.run();
+  run_alone(kernel, link_of(kernel, inputs, out));
 }
 
-void CpuBackend::chain(std::span<const Link> links, const ArrayView& out) const {
-  require(!links.empty(), "a chain needs a link");
+void CpuBackend::elementwise(std::span<const Link> links) const {
+  const ArrayView& out = checked_output(links);
+  const auto kernel_of = [&](const Link& link) {
+    const auto& [op, pass] = link.kernel;
+    return Kernel{is_from_y(pass) ? with_output_ends(op, link.operands[0].value_or(out).dtype) : op,
+                  pass};
+  };
+  if (links.size() == 1) return run_alone(kernel_of(links[0]), links[0]);
   ElementwiseLoop<kMaxLinks> loop(out, compute_type(out.dtype));
-  for (const Link& link : links) {
-    Kernel kernel = link.kernel;
-    if (is_from_y(kernel.pass)) {
-      kernel.op = with_output_ends(kernel.op, link.operands[0].value_or(out).dtype);
-    }
-    loop.add(kernel, [&](int i) { return link.operands[i] ? &*link.operands[i] : nullptr; });
-  }
+  for (const Link& link : links) loop.add(kernel_of(link), link);
   loop.run();
-}
-
-void CpuBackend::elementwise(const ElementwiseOp& op, Pass pass, std::span<const ArrayView> inputs,
-                             const ArrayView& out) const {
-  const bool from_y = is_from_y(pass) && !inputs.empty();
-  run_elementwise({from_y ? with_output_ends(op, inputs[0].dtype) : op, pass}, inputs, out);
 }
 
 }  // namespace nonlin::cpu

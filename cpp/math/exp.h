@@ -86,6 +86,29 @@ NL_INLINE V exp(V t, double high = kExpLimit<V>) {
   }
 }
 
+/// 2^kShift e^t for t <= 0. What would be subnormal may be 0.
+template <int kShift = 0, class V>
+NL_INLINE V exp_nonpositive(V t) {
+  if constexpr (V::has_half_result) {
+    // With half the time for each element, a GPU's kernel needs its own exp2.
+    return fma(t, std::numbers::log2e, kShift).native_exp2();
+  } else if constexpr (V::has_exponent_instructions) {
+    // Masked and padded lanes must not underflow, which takes Intel's cores 300 cycles.
+    Scaled<V> parts = exponential(t).scaled();
+    if constexpr (kShift != 0) parts.exponent = parts.exponent + kShift;
+    return parts.value_unless_below(t, -(V::max_exponent - 1 + kShift) * std::numbers::ln2);
+  } else {
+    // The bias rides along with the rounding, so that a shift gives 2^n, or 0 at the lowest n.
+    constexpr double kBias = V::max_exponent + kShift, kRounding = kRoundingShift<V> + kBias;
+    V above = max(t, -kBias * std::numbers::ln2);
+    V biased = fma(above, std::numbers::log2e, kRounding), n = biased - kRounding;
+    // A float is so near ln 2 that one step costs 0.03 n ULP, which softmax has room for.
+    V r = V::is_single && kFastFma ? fma(n, -std::numbers::ln2, above)
+                                   : fma(n, -kLn2Low<V>, fma(n, -kLn2High<V>, above));
+    return Exponential<V>(n, r).mantissa() * bits_left(biased, V::fraction_bits);
+  }
+}
+
 /// factor e^t for a factor other than 0 and t <= 0, and anything for another t.
 template <class V>
 NL_INLINE V times_decay(Scaled<V> factor, V t) {

@@ -1,6 +1,8 @@
 // Every elementwise kernel: the name by which Python asks for it, and its struct.
 #pragma once
 
+#include <algorithm>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -75,15 +77,14 @@ namespace nonlin {
 
 #define NL_OP_NAME(name, Op) name,
 inline constexpr const char* kOpNames[] = {NL_FOR_EACH_OP(NL_OP_NAME)};
-#undef NL_OP_NAME
+inline constexpr int kOpCount = std::size(kOpNames);
 
-inline constexpr int kOpCount = sizeof kOpNames / sizeof *kOpNames;
-
-inline int op_index(std::string_view name) {
-  for (int index = 0; index < kOpCount; ++index) {
-    if (name == kOpNames[index]) return index;
-  }
+inline int index_among(std::span<const char* const> names, std::string_view name) {
+  const auto found = std::ranges::find(names, name);
+  if (found != names.end()) return int(found - names.begin());
   throw std::invalid_argument("there is no kernel named " + std::string(name));
 }
+
+inline int op_index(std::string_view name) { return index_among(kOpNames, name); }
 
 }  // namespace nonlin

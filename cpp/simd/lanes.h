@@ -44,6 +44,12 @@ NL_INLINE void store_first(T* to, int64_t count, V values) {
   });
 }
 
+template <class V, int... kLanes>
+NL_INLINE V lane_numbers(std::integer_sequence<int, kLanes...>) {
+  static constexpr typename V::Scalar kNumbers[] = {kLanes...};
+  return V::load(kNumbers);
+}
+
 /// A vector's place in a run of elements. At the run's end only `count` lanes exist.
 template <class V, bool kRagged>
 struct Place {
@@ -66,11 +72,10 @@ struct Place {
     }
   }
   /// With zeros in the lanes that do not exist.
-  NL_INLINE V cut(V values) const {
+  NL_INLINE V masked(V values) const {
     if constexpr (kRagged) {
-      T lanes[V::size];
-      values.store(lanes);
-      return load_first<V>(lanes, count, 0);
+      return select(lane_numbers<V>(std::make_integer_sequence<int, V::size>()) < T(count), values,
+                    0);
     } else {
       return values;
     }

@@ -39,6 +39,10 @@ struct Masks {
 template <class T>
 struct Moderate;
 
+/// A float from which only a 16-bit result will be computed, so that a coarser way will do.
+struct HalfResult;
+
+float scalar_of(HalfResult*);
 template <class T>
 T scalar_of(T*);
 template <class T>
@@ -54,7 +58,8 @@ struct Lanes {
   using Mask = Masks<T, I...>;
 
   static constexpr bool is_single = sizeof(T) == 4;
-  static constexpr bool is_moderate = !std::is_same_v<Element, T>;
+  static constexpr bool is_moderate = std::is_same_v<Element, Moderate<T>>;
+  static constexpr bool has_half_result = std::is_same_v<Element, HalfResult>;
   static constexpr int registers = sizeof...(I);
   static constexpr int width = sizeof(Reg) / sizeof(T);
   static constexpr int size = registers * width;
@@ -180,6 +185,9 @@ struct Lanes {
   }
   NL_INLINE Lanes native_exponent() const { return of(Isa::exponent(r[I])...); }
   NL_INLINE Lanes native_mantissa() const { return of(Isa::mantissa(r[I])...); }
+
+  /// Only where has_half_result: 2^x within 2 ULP.
+  NL_INLINE Lanes native_exp2() const { return of(Isa::exp2(r[I])...); }
 
   /// Only where has_lookup: table[each lane's low five bits], from an aligned table.
   NL_INLINE Lanes look_up(const T* table) const { return of(Isa::look_up(table, r[I])...); }

@@ -55,11 +55,6 @@ def to_capsule(
 ) -> object: ...
 def load_openblas(path: str, /) -> None: ...
 
-class Reduction(enum.Enum):
-    none = 0
-    sum = 1
-    mean = 2
-
 class Pass(enum.Enum):
     forward = 0
     first = 1
@@ -73,27 +68,28 @@ class Kernel:
     def __init__(self, name: str, params: Sequence[float], which: Pass, /) -> None: ...
 
 class Backend:
-    def elementwise(self, kernel: Kernel, inputs: tuple[_Array, ...], out: _Array, /) -> None: ...
-    def chain(
-        self, links: Sequence[tuple[Kernel, tuple[_Array | None, ...]]], out: _Array, /
+    def elementwise(
+        self,
+        links: Sequence[tuple[Kernel, tuple[_Array | None, ...]]],
+        outs: Sequence[_Array | None],
+        /,
     ) -> None: ...
     def copy(self, source: _Array, target: _Array, /) -> None: ...
-    def sum(self, row_rank: int, divisor: float, x: _Array, out: _Array, /) -> None: ...
     def matmul(self, a: _Array, b: _Array, out: _Array, /) -> None: ...
-    def softmax(
-        self, log: bool, safe: bool, row_rank: int, saved: _Array, dy: _Array | None, out: _Array, /
-    ) -> None: ...
-    def cross_entropy(
+    def rows(
         self,
-        logits: _Array,
-        target: _Array,
-        weight: _Array | None,
+        op: str,
+        params: Sequence[float],
+        row_rank: int,
+        x: _Array,
+        other: _Array | None,
+        out: _Array | None,
+        values: _Array | None,
+        dvalues: _Array | None,
+        reduction: str,
+        weights: _Array | None,
+        labels: _Array | None,
         ignore_index: int,
-        smoothing: float,
-        reduction: Reduction,
-        loss: _Array | None,
-        dloss: _Array | None,
-        dlogits: _Array | None,
         /,
     ) -> None: ...
     def lrn(

@@ -11,7 +11,7 @@ TEST_P(Arithmetic, SumsAlongEitherAxis) {
     const std::vector<float> values = uniform<float>(rows * length, 0, 1);
     for (auto [row_step, step] : {std::pair{length, 1}, {1, rows}}) {
       Guarded<float> x(values), out(rows);
-      cpu::backend().sum({1, 2, x.view({rows, length}, {row_step, step}), out.view()});
+      cpu::backend().rows(sum_call(1, 2, x.view({rows, length}, {row_step, step}), out.view()));
       for (int row = 0; row < rows; ++row) {
         long double exact = 0;
         for (int i = 0; i < length; ++i) exact += values[row * row_step + i * step];

@@ -36,8 +36,8 @@ template <class T>
 void check_softmax(const Matrix& matrix, bool log) {
   Guarded<T> x(uniform<T>(matrix.size(), -3, 3)), dy(uniform<T>(matrix.size(), -1, 1, 1));
   Guarded<T> y(matrix.size()), dx(matrix.size());
-  cpu::backend().softmax({log, false, 1, matrix.of(x), {}, matrix.of(y)});
-  cpu::backend().softmax({log, true, 1, matrix.of(y), matrix.of(dy), matrix.of(dx)});
+  cpu::backend().rows(softmax_call(log, false, 1, matrix.of(x), {}, matrix.of(y)));
+  cpu::backend().rows(softmax_call(log, true, 1, matrix.of(y), matrix.of(dy), matrix.of(dx)));
   for (int64_t row = 0; row < matrix.rows; ++row) {
     const std::vector<long double> p = probabilities(matrix, x.data(), row);
     long double sum = 0;
@@ -68,8 +68,8 @@ void check_loss(const Matrix& matrix, double smoothing) {
   Guarded<T> x(uniform<T>(matrix.size(), -3, 3)), weight(uniform<T>(matrix.length, 0.5, 2, 1));
   Guarded<T> dloss(uniform<T>(matrix.rows, -1, 1, 2)), loss(matrix.rows), dx(matrix.size());
   Guarded<int64_t> labels(uniform<int64_t>(matrix.rows, 0, matrix.length));
-  cpu::backend().cross_entropy({matrix.of(x), labels.view(), weight.view(), -100, smoothing,
-                                Reduction::none, loss.view(), dloss.view(), matrix.of(dx)});
+  cpu::backend().rows(loss_call(matrix.of(x), labels.view(), weight.view(), -100, smoothing,
+                                Reduction::none, loss.view(), dloss.view(), matrix.of(dx)));
   for (int64_t row = 0; row < matrix.rows; ++row) {
     const std::vector<long double> p = probabilities(matrix, x.data(), row);
     const auto share = [&](int64_t i) {
@@ -100,9 +100,9 @@ TEST(CrossEntropy, ABadLabelIsRefusedBeforeAnyWrite) {
   const std::vector<float> sevens(6, 7);
   Guarded<float> x(sevens), dloss(1), dx(sevens);
   Guarded<int64_t> labels(std::vector<int64_t>{0, 3});
-  const CrossEntropyCall call{x.view({2, 3}), labels.view(),  {}, -100, 0, Reduction::sum, {},
-                              dloss.view(),   dx.view({2, 3})};
-  EXPECT_THROW(cpu::backend().cross_entropy(call), std::out_of_range);
+  const RowCall call = loss_call(x.view({2, 3}), labels.view(), {}, -100, 0, Reduction::sum, {},
+                                 dloss.view(), dx.view({2, 3}));
+  EXPECT_THROW(cpu::backend().rows(call), std::out_of_range);
   EXPECT_EQ(dx.values(), sevens);
 }
 

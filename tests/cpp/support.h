@@ -15,6 +15,7 @@
 
 #include "cpu/backend.h"
 #include "cpu/runtime/isa.h"
+#include "row_calls.h"
 
 namespace nonlin::test {
 

@@ -46,7 +46,7 @@ TEST_P(Cudnn, SoftmaxAndLrn) {
     for (const OptionalView& gradient : {OptionalView(), OptionalView(dy)}) {
       for (int rank : {1, 2}) {
         EXPECT_TRUE(like_cpu(cudnn(), dtype, shape, lie, 16, 8, [&](auto& backend, auto& out) {
-          backend.softmax({rank == 1, false, rank, x, gradient, out});
+          backend.rows(softmax_call(rank == 1, false, rank, x, gradient, out));
         }));
         const double least = gradient && is_half(dtype) ? 0x1p14 : 1;
         EXPECT_TRUE(like_cpu(cudnn(), dtype, shape, lie, 16, least, [&](auto& backend, auto& out) {
@@ -62,7 +62,7 @@ TEST(CudnnLayouts, DenseArraysInAnyOrderAreNotCopied) {
   const Array x(DType::float32, shape, Lie::transposed, Values(72, 1));
   const Array y(DType::float32, shape, Lie::transposed);
   simulation::take_log();
-  cudnn().softmax({false, false, 1, x, {}, y});
+  cudnn().rows(softmax_call(false, false, 1, x, {}, y));
   apply(cudnn(), op_named("tanh"), Pass::forward, {x}, y);
   EXPECT_EQ(simulation::take_log().size(), 2u);
 }
@@ -89,13 +89,13 @@ TEST(CudnnRefusals, SayWhyBeforeAnythingIsQueued) {
   refuses("gelu", [&] { apply(cudnn(), op_named("gelu"), Pass::forward, {x}, x); });
   refuses("second", [&] { apply(cudnn(), op_named("tanh"), Pass::second, {x, x, x}, x); });
   refuses("2^31", [&] { apply(cudnn(), op_named("tanh"), Pass::forward, {endless}, endless); });
-  refuses("safe", [&] { cudnn().softmax({false, true, 1, x, {}, x}); });
+  refuses("safe", [&] { cudnn().rows(softmax_call(false, true, 1, x, {}, x)); });
   refuses("across", lrn(2, 1, 1, 1, 1));
   refuses("size", lrn(1, 8, 8, 1, 1));
   refuses("pad_before", lrn(1, 2, 1, 1, 1));
   refuses("k to be", lrn(1, 1, 1, 9e-6, 1));
   refuses("beta", lrn(1, 1, 1, 1, 0.009));
-  refuses("cross-entropy", [&] { cudnn().cross_entropy({x, x, {}, 0, 0, {}, {}, {}, {}}); });
+  refuses("cross-entropy", [&] { cudnn().rows(loss_call(x, x, {}, 0, 0, {}, {}, {}, {})); });
 }
 
 /// Descriptors need no GPU, so their limits can be checked against cuDNN itself.

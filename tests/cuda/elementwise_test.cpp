@@ -109,22 +109,24 @@ TEST_P(GpuElementwise, AChainHasTheBitsOfItsLinksInOneLaunch) {
   const Shape shape = {37, 29};
   const Array x(dtype, shape, Lie::transposed, awkward_values(size_of(shape)));
   const Array bias(DType::float16, {29}, Lie::packed, uniform(29, -1, 1));
+  const Array fused(dtype, shape), midway(dtype, shape, Lie::scattered), apart(dtype, shape);
   const Link links[] = {{{op_named("add"), Pass::binary}, {x, bias}},
-                        {{op_named("gelu"), Pass::forward}, {}},
+                        {{op_named("gelu"), Pass::forward}, {}, midway},
                         {{op_named("soft_relu", 2), Pass::forward}, {}},
                         {{op_named("soft_relu", 2), Pass::first_from_y}, {std::nullopt, x}},
                         {{op_named("tanh"), Pass::second}, {x, std::nullopt, std::nullopt}},
-                        {{op_named("divide"), Pass::binary}, {bias, std::nullopt}}};
-  const Array fused(dtype, shape), apart(dtype, shape);
+                        {{op_named("divide"), Pass::binary}, {bias, std::nullopt}, fused}};
   simulation::take_log();
-  gpu().chain(links, fused);
+  gpu().elementwise(links);
   EXPECT_EQ(simulation::take_log().size(), 1u);
-  for (const auto& [kernel, operands] : links) {
+  for (const auto& [kernel, operands, out] : links) {
     std::vector<ArrayView> inputs;
     for (const OptionalView& operand : operands) inputs.push_back(operand.value_or(apart));
     apply(gpu(), kernel.op, kernel.pass, inputs, apart);
+    if (out) {
+      EXPECT_TRUE(agree(&out == &links[1].out ? midway : fused, apart.values()));
+    }
   }
-  EXPECT_TRUE(agree(fused, apart.values()));
 }
 
 TEST_P(GpuElementwise, CopiesFromEveryTypeAndLayout) {

@@ -49,10 +49,10 @@ TEST_P(GpuRows, SoftmaxForwardAndBackward) {
     const Array dy(dtype, shape, lie, uniform(size_of(shape), -1, 1, 1)), y(dtype, shape, lie);
     for (bool log : {false, true}) {
       const auto forward = [&](const Backend& backend, const Array& out) {
-        backend.softmax({log, false, row_rank, x, {}, out});
+        backend.rows(softmax_call(log, false, row_rank, x, {}, out));
       };
       const auto backward = [&](const Backend& backend, const Array& out) {
-        backend.softmax({log, false, row_rank, y, dy, out});
+        backend.rows(softmax_call(log, false, row_rank, y, dy, out));
       };
       forward(cpu::backend(), y);
       EXPECT_TRUE(like_cpu(gpu(), dtype, shape, lie, 8, 0, forward)) << log;
@@ -78,8 +78,8 @@ TEST_P(GpuRows, SoftmaxOfSpecialRowsInPlace) {
       const bool log = flags & 1, safe = flags & 2, is_backward = flags & 4;
       const auto run = [&](const Backend& backend, const Array& out) {
         backend.copy(x, out);
-        (is_backward ? cpu::backend() : backend).softmax({log, safe, 1, out, {}, out});
-        if (is_backward) backend.softmax({log, safe, 1, out, dy, out});
+        (is_backward ? cpu::backend() : backend).rows(softmax_call(log, safe, 1, out, {}, out));
+        if (is_backward) backend.rows(softmax_call(log, safe, 1, out, dy, out));
       };
       EXPECT_TRUE(like_cpu(gpu(), dtype, shape, Lie::packed, 8, is_backward, run)) << flags;
     }
@@ -91,9 +91,9 @@ TEST_P(GpuRows, SoftmaxOfMixedTypesAndABroadcastGradient) {
   const Array y(DType::float16, shape, Lie::packed, uniform(1500, 0, 0.01));
   const Array one(DType::bfloat16, {}, Lie::packed, {1.5});
   const ArrayView dy{ArrayView(one).data, DType::bfloat16, shape, still};
-  EXPECT_TRUE(
-      like_cpu(gpu(), dtype, shape, Lie::transposed, 16, 0.01,
-               [&](auto& backend, auto& out) { backend.softmax({false, false, 1, y, dy, out}); }));
+  EXPECT_TRUE(like_cpu(
+      gpu(), dtype, shape, Lie::transposed, 16, 0.01,
+      [&](auto& backend, auto& out) { backend.rows(softmax_call(false, false, 1, y, dy, out)); }));
 }
 
 TEST_P(GpuRows, ARowsBitsDoNotDependOnTheOthers) {
@@ -101,8 +101,8 @@ TEST_P(GpuRows, ARowsBitsDoNotDependOnTheOthers) {
     const Values values = uniform(9 * length, -4, 4);
     const Array all(dtype, {9, length}, Lie::packed, values);
     const Array last(dtype, {length}, Lie::packed, {values.end() - length, values.end()});
-    gpu().softmax({false, false, 1, all, {}, all});
-    gpu().softmax({false, false, 1, last, {}, last});
+    gpu().rows(softmax_call(false, false, 1, all, {}, all));
+    gpu().rows(softmax_call(false, false, 1, last, {}, last));
     const Values together = all.values();
     EXPECT_TRUE(agree(last, {together.end() - length, together.end()}));
   }
@@ -111,9 +111,9 @@ TEST_P(GpuRows, ARowsBitsDoNotDependOnTheOthers) {
 TEST_P(GpuRows, Sums) {
   for (const Case& each : kCases) {
     const Array x(dtype, each.shape, each.lie, uniform(size_of(each.shape), 0, 0.4));
-    EXPECT_TRUE(
-        like_cpu(gpu(), dtype, rows_of(each), Lie::packed, 4, 0,
-                 [&](auto& backend, auto& out) { backend.sum({each.row_rank, 3, x, out}); }));
+    EXPECT_TRUE(like_cpu(
+        gpu(), dtype, rows_of(each), Lie::packed, 4, 0,
+        [&](auto& backend, auto& out) { backend.rows(sum_call(each.row_rank, 3, x, out)); }));
   }
 }
 
@@ -135,8 +135,8 @@ void check_loss(DType dtype, const Case& each, LossOptions options, const Values
           : Array(size_of(rows) % 2 ? dtype : DType::float32, each.shape, each.lie,
                   uniform(size_of(each.shape), 0, 2.0 / std::max(classes, 1), 2));
   const auto run = [&](const Backend& backend, const Array& loss, const Array& dlogits) {
-    backend.cross_entropy({logits, target, options.has_weights ? weight : OptionalView(), -1,
-                           options.smoothing, options.reduction, loss, dloss, dlogits});
+    backend.rows(loss_call(logits, target, options.has_weights ? weight : OptionalView(), -1,
+                           options.smoothing, options.reduction, loss, dloss, dlogits));
   };
   const Array loss(dtype, losses), dlogits(dtype, each.shape, each.lie);
   const Array wanted_loss(dtype, losses), wanted_dlogits(dtype, each.shape);
@@ -175,7 +175,7 @@ TEST_P(GpuRows, ABadLabelMakesItsRowNanAndIsNoIndex) {
   const Array weight(dtype, {2}, Lie::packed, {1, 1}), loss(dtype, {}), dlogits(dtype, {4, 2});
   // The third would be the ignored -100 if it were signed.
   const Array labels(DType::uint64, {4}, Lie::packed, {2, 1e15, -100, 1});
-  gpu().cross_entropy({logits, labels, weight, -100, 0, Reduction::mean, loss, one, dlogits});
+  gpu().rows(loss_call(logits, labels, weight, -100, 0, Reduction::mean, loss, one, dlogits));
   EXPECT_TRUE(agree(loss, {kNan}));
   EXPECT_TRUE(agree(dlogits, {kNan, kNan, kNan, kNan, kNan, kNan, 0.5, -0.5}));
 }
@@ -185,7 +185,7 @@ TEST(GpuCrossEntropy, TheLossAloneAllocatesLittle) {
   const Array logits(DType::float16, shape, Lie::scattered, Values(20000, 1));
   const Array one_hot(DType::uint8, shape, Lie::packed, Values(20000, 0)), loss(DType::float16, {});
   simulation::take_peak_bytes();
-  gpu().cross_entropy({logits, one_hot, {}, -100, 0, Reduction::mean, loss, {}, {}});
+  gpu().rows(loss_call(logits, one_hot, {}, -100, 0, Reduction::mean, loss, {}, {}));
   EXPECT_LT(simulation::take_peak_bytes(), 200u);
   EXPECT_TRUE(agree(loss, {0}));
 }

@@ -22,18 +22,18 @@ struct Everything {
     cuda::load_cublas("");
     cuda::load_cudnn("");
     const auto ours = cuda::make_backend(device, on);
-    const Link link{{op_named("gelu"), Pass::forward}, {a}};
+    const Link link{{op_named("gelu"), Pass::forward}, {a}, b};
     ours->copy(x, a);
-    ours->chain({&link, 1}, b);
+    ours->elementwise({&link, 1});
     apply(*cuda::make_cudnn_backend(device, on), op_named("tanh"), Pass::first, {a, b}, a);
     ours->lrn({1, 1, 1, 1, 0, 1, 0.75, a, {}, b});
     ours->bilinear({{4, b, x, weight, {}}, {}, a});
     ours->bilinear_backward(
         {{4, a, x, weight, {}}, DType::float32, x, {}, {}, Gradient{b, false}, {}, {}, {}});
-    ours->softmax({false, false, 1, b, {}, a});
+    ours->rows(softmax_call(false, false, 1, b, {}, a));
     ours->matmul({a, x, b});
-    ours->cross_entropy({b, labels, {}, -100, 0, Reduction::mean, {}, loss, a});
-    ours->sum({1, 1, a, sums});
+    ours->rows(loss_call(b, labels, {}, -100, 0, Reduction::mean, {}, loss, a));
+    ours->rows(sum_call(1, 1, a, sums));
   }
 };
 

@@ -15,6 +15,7 @@
 #include "cuda/libraries/cudnn.h"
 #include "ops/list.h"
 #include "simulation.h"
+#include "tests/cpp/row_calls.h"
 
 namespace nonlin::test {
 

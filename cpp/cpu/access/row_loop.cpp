@@ -8,7 +8,7 @@ namespace {
 
 constexpr int64_t kTileElements = 32768;
 constexpr int64_t kMostGroupRows = 1024;
-/// Up to this length a row stays in the second-level cache, with its exponentials.
+/// Up to this length a row stays in the second-level cache, with what is kept of it.
 constexpr int64_t kLongestWholeRow = 65536;
 static_assert(kTileElements <= kLongestWholeRow, "a tile of several rows holds them whole");
 constexpr int64_t kRowBlock = 16384;
@@ -36,8 +36,7 @@ int64_t rows_side_by_side(const ArrayView& view, int first_row_axis) {
 
 }  // namespace
 
-RowLayout::RowLayout(const ArrayView& lead, int row_rank) : lead_(lead), row_rank_(row_rank) {
-  require(0 <= row_rank && row_rank <= lead.rank() && lead.rank() <= kMaxRank, "bad row rank");
+RowLayout::RowLayout(const ArrayView& lead, int row_rank) : row_rank_(row_rank) {
   const int first_row_axis = lead.rank() - row_rank;
   rows = lead.size_of_axes(0, first_row_axis);
   length = lead.size_of_axes(first_row_axis, lead.rank());
@@ -61,7 +60,6 @@ RowLayout::RowLayout(const ArrayView& lead, int row_rank) : lead_(lead), row_ran
 }
 
 Elements RowLayout::number(const ArrayView& view) const {
-  require(std::ranges::equal(view.shape, lead_.shape), "the arrays must have one shape");
   if (!columns) return Elements(view);
   int64_t shape[kMaxRank], strides[kMaxRank];
   std::ranges::rotate_copy(view.shape, view.shape.end() - row_rank_, shape);

@@ -1,22 +1,17 @@
-// Takes the rows of the softmax family through their kernels, tile by tile.
+// Takes rows through a kernel of kernels/rows.h, tile by tile.
 //
 // The tiles follow from the shape and the strides alone, so no sum depends on the threads.
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 #include <optional>
 
 #include "cpu/access/elements.h"
-#include "cpu/kernels/softmax.h"
+#include "cpu/kernels/rows.h"
 #include "cpu/runtime/scratch.h"
 #include "cpu/runtime/threads.h"
 
 namespace nonlin::cpu {
-
-/// For sums that are too few to vectorize.
-template <class T>
-using Precise = std::conditional_t<sizeof(T) == 4, double, long double>;
 
 /// How arrays of one shape are cut. A group of rows is one tile, or one for each block along them.
 class RowLayout {
@@ -48,7 +43,6 @@ class RowLayout {
  private:
   /// No group reaches from one run of so many rows into the next, where memory may jump.
   int64_t run_, groups_per_run_;
-  ArrayView lead_;
   int row_rank_;
 };
 
@@ -66,14 +60,13 @@ class RowLoop {
     std::optional<Elements> other, weights, out;
   };
 
-  /// `settings` gives every tile its `safe`, `keep` and `spread`.
-  RowLoop(const RowLayout& layout, const Arrays& arrays, RowKernel<T> kernel, bool keeps_exps,
-          const RowTile<T>& settings)
+  RowLoop(const RowLayout& layout, const Arrays& arrays, const RowKernel<T>& kernel,
+          const Params& params)
       : layout_(layout),
         arrays_(arrays),
         kernel_(kernel),
-        settings_(settings),
-        keeps_exps_(keeps_exps && arrays.out && layout.blocks == 1),
+        params_(params),
+        keeps_(kernel.keeps && arrays.out && layout.blocks == 1),
         pitch_(layout.columns ? round_up(layout.group_rows, kStep) : layout.group_rows),
         // An odd number of cache lines, so that the columns do not share sets of the cache.
         stride_(layout.columns ? pitch_ + kCacheLine / sizeof(T) : layout.block_length),
@@ -81,15 +74,15 @@ class RowLoop {
                                      std::max<int64_t>(layout.groups * layout.blocks, 1)))),
         splits_groups_(layout.blocks > 1 && layout.groups < 4 * parts_),
         buffers_{buffers(true), buffers(bool(arrays.other)), buffers(bool(arrays.weights)),
-                 buffers(keeps_exps_), buffers(bool(arrays.out))},
+                 buffers(keeps_), buffers(bool(arrays.out))},
         fields_(slots(), layout.blocks * kRowFields * pitch_) {}
 
   int slots() const { return splits_groups_ ? 1 : parts_; }
 
-  /// Calls between(tile, origin) once a group's sums are whole, and after(tile, origin) once a
-  /// tile's result is in tile.out. Either may be nullptr.
-  template <class Between, class After>
-  void run(Between between, After after) const {
+  /// Calls the hooks' before_finish(tile, origin) and after_finish() once for each group, and
+  /// after_result() once a tile's result is in tile.out.
+  template <class Hooks>
+  void run(const Hooks& hooks) const {
     if (splits_groups_) {
       const int parts = int(std::min<int64_t>(parts_, layout_.blocks));
       const auto in_parallel = [&](bool backwards, auto visit) {
@@ -99,13 +92,13 @@ class RowLoop {
         });
       };
       for_each_index(layout_.groups, 1,
-                     [&](int, int64_t group) { run_group(group, 0, in_parallel, between, after); });
+                     [&](int, int64_t group) { run_group(group, 0, in_parallel, hooks); });
     } else {
       for_each_index(layout_.groups, parts_, [&](int part, int64_t group) {
         const auto in_turn = [&](bool backwards, auto visit) {
           for_each_block(part, 0, layout_.blocks, backwards, visit);
         };
-        run_group(group, part, in_turn, between, after);
+        run_group(group, part, in_turn, hooks);
       });
     }
   }
@@ -114,7 +107,7 @@ class RowLoop {
   static constexpr int64_t kLeastPerThread = 16384;
   /// No instruction set bundles longer rows.
   static constexpr int64_t kShortRow = 128;
-  enum Buffer { kX, kOther, kWeights, kExps, kOut, kBuffers };
+  enum Buffer { kX, kOther, kWeights, kKept, kOut, kBuffers };
 
   template <class Visit>
   static void for_each_index(int64_t count, int parts, Visit visit) {
@@ -129,7 +122,7 @@ class RowLoop {
     for (int64_t i = begin; i < end; ++i) visit(part, backwards ? end - 1 - (i - begin) : i);
   }
 
-  /// The exponentials are kept in whole vectors, and a last bundle's rows each take a bundle's
+  /// What is kept is in whole vectors, and a last bundle's rows each take a bundle's
   /// room.
   int64_t buffer_length() const {
     if (layout_.columns) return stride_ * layout_.block_length;
@@ -137,28 +130,30 @@ class RowLoop {
     return rows * round_up(layout_.block_length, kStep) + kStep;
   }
 
-  template <class ForBlocks, class Between, class After>
-  void run_group(int64_t group, int slot, ForBlocks for_blocks, Between between,
-                 After after) const {
+  template <class ForBlocks, class Hooks>
+  void run_group(int64_t group, int slot, ForBlocks for_blocks, const Hooks& hooks) const {
     const auto origin_of = [&, row = layout_.first_row(group)](int64_t block) {
       return TileOrigin{group, row, block * layout_.block_length, slot};
     };
-    const auto finish = [&](RowTile<T> tile, const TileOrigin& origin, int part, bool with_sums) {
-      tile.does_sums = with_sums;
+    const auto write_result = [&](RowTile<T>& tile, const TileOrigin& origin, int part) {
       tile.does_result = true;
-      kernel_(tile);
-      if constexpr (!std::is_null_pointer_v<After>) after(tile, origin);
-      if (!tile.out || tile.out != buffer(part, kOut)) return;
+      kernel_.run(params_, tile);
+      if (!tile.out) return;
+      hooks.after_result(tile, origin);
+      if (tile.out != buffer(part, kOut)) return;
       for_each_run(tile, origin, [&](int64_t index, int64_t count, int64_t offset) {
         arrays_.out->write(index, count, tile.out + offset);
       });
     };
-    const bool whole = layout_.blocks == 1;
-    if (whole && std::is_null_pointer_v<Between>) {
+    if (layout_.blocks == 1) {
       RowTile<T> tile = load(origin_of(0), slot);
       // With several rows the stages overlap, which keeps the memory busy with unaligned stores.
-      if (!tile.columns && !is_short(tile) && tile.rows > 1) tile.stream = false, tile.ahead = 0;
-      return finish(tile, origin_of(0), slot, true);
+      if (tile.out && !tile.columns && !is_short(tile) && tile.rows > 1)
+        tile.stream = false, tile.ahead = 0;
+      tile.does_sums = true;
+      hooks.before_finish(tile, origin_of(0));
+      write_result(tile, origin_of(0), slot);
+      return hooks.after_finish(tile, origin_of(0));
     }
 
     RowTile<T> first{};
@@ -166,16 +161,18 @@ class RowLoop {
       RowTile<T> tile = load(origin_of(block), part);
       tile.fields += block * kRowFields * pitch_;
       tile.does_sums = true;
-      if (!whole) std::fill_n(tile.fields, kSummedFields * pitch_, 0), tile.out = nullptr;
-      kernel_(tile);
+      tile.out = nullptr;
+      kernel_.run(params_, tile);
       if (block == 0) first = tile;
     });
-    if (!whole) merge_blocks(first.fields, first.rows);
-    if constexpr (!std::is_null_pointer_v<Between>) between(first, origin_of(0));
+    hooks.before_finish(first, origin_of(0));
+    kernel_.merge(params_, first, layout_.blocks);
+    hooks.after_finish(first, origin_of(0));
     if (!arrays_.out) return;
     // Backwards, since the last blocks are the ones still in the cache.
     for_blocks(true, [&](int part, int64_t block) {
-      finish(whole ? first : load(origin_of(block), part), origin_of(block), part, false);
+      RowTile<T> tile = load(origin_of(block), part);
+      write_result(tile, origin_of(block), part);
     });
   }
 
@@ -185,14 +182,14 @@ class RowLoop {
   T* buffer(int part, Buffer which) const { return buffers_[which][part]; }
 
   RowTile<T> load(const TileOrigin& origin, int part) const {
-    RowTile<T> tile = settings_;
+    RowTile<T> tile{};
     tile.rows = layout_.rows_from(origin.row);
     tile.length = std::min(layout_.block_length, layout_.length - origin.along);
     tile.columns = layout_.columns;
     tile.fields = fields_[origin.slot];
     tile.pitch = pitch_;
     tile.ahead = tile.columns ? 2 * kStep : is_short(tile) ? 16 * kShortRow : tile.length;
-    if (keeps_exps_) tile.exps = buffer(part, kExps);
+    if (keeps_) tile.kept = buffer(part, kKept);
 
     const int64_t own_stride = tile.columns ? shared_stride(tile, origin) : stride_;
     tile.stride = own_stride ? own_stride : stride_;
@@ -245,39 +242,11 @@ class RowLoop {
     }
   }
 
-  /// Brings every block's sums to the row's highest x, and adds them into the first block's.
-  void merge_blocks(T* fields, int64_t rows) const {
-    for (int64_t row = 0; row < rows; ++row) {
-      const auto field = [&](int64_t block, int which) -> T& {
-        return fields[(block * kRowFields + which) * pitch_ + row];
-      };
-      T highest = field(0, kHighest);
-      for (int64_t b = 1; b < layout_.blocks; ++b) highest = std::max(highest, field(b, kHighest));
-      Precise<T> tops = 0, rest = 0, mass = 0, gap = 0;
-      for (int64_t b = 0; b < layout_.blocks; ++b) {
-        const Precise<T> drop = Precise<T>(highest) - field(b, kHighest);
-        if (drop == 0) {
-          tops += field(b, kTops);
-          rest += field(b, kRest);
-        } else {
-          rest += (field(b, kRest) + Precise<T>(field(b, kTops)) * kRestScale) * std::exp(-drop);
-        }
-        mass += field(b, kMass);
-        gap += field(b, kGap) + (field(b, kMass) == 0 ? 0 : field(b, kMass) * drop);
-      }
-      field(0, kHighest) = highest;
-      field(0, kTops) = T(tops);
-      field(0, kRest) = T(rest);
-      field(0, kMass) = T(mass);
-      field(0, kGap) = T(gap);
-    }
-  }
-
   const RowLayout& layout_;
   const Arrays& arrays_;
-  const RowKernel<T> kernel_;
-  const RowTile<T> settings_;
-  const bool keeps_exps_;
+  const RowKernel<T>& kernel_;
+  const Params& params_;
+  const bool keeps_;
   const int64_t pitch_, stride_;
   const int parts_;
   /// Too few groups for the threads, which then share the blocks of each.

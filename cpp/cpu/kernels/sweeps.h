@@ -6,12 +6,13 @@
 //   Total                 a sum that keeps its accuracy
 //   put_sum(field, sum)   stores each row's total
 //   put_max(field, x)     stores each row's maximum, of what was kept lane by lane
+//   put(field, x)         stores each row's number, which all its lanes hold
 //   get(field)            each row's number, in the lanes that hold that row
 //
 // A spot is a Place with `kept`, where its whole vector may be kept from one step to the next.
 #pragma once
 
-#include "cpu/kernels/softmax.h"
+#include "cpu/kernels/rows.h"
 #include "cpu/sizes.h"
 #include "math/sum.h"
 #include "simd/lanes.h"
@@ -58,9 +59,9 @@ struct RowBundle {
     NL_INLINE V load(const T* run, double fill = 0) const {
       return V::generate([&](int index) NL_LAMBDA { return in(index).load(run, fill); });
     }
-    NL_INLINE V cut(V values) const {
+    NL_INLINE V masked(V values) const {
       return V::generate([&](int index)
-                             NL_LAMBDA { return in(index).cut(R::of(values.r[index])); });
+                             NL_LAMBDA { return in(index).masked(R::of(values.r[index])); });
     }
     NL_INLINE void store(T* run, V values) const {
       values.for_each_register([&](int index, R part) NL_LAMBDA { in(index).store(run, part); });
@@ -89,16 +90,22 @@ struct RowBundle {
     for_each([&](auto position) NL_LAMBDA { spot(position).store(out, value(spot(position))); });
   }
 
-  NL_INLINE T* numbers(int field) const { return tile.fields + field * tile.pitch + first_row; }
-  NL_INLINE void put(int field, R each) const {
+  NL_INLINE T* numbers(int64_t field) const { return tile.fields + field * tile.pitch + first_row; }
+  NL_INLINE void put_lanes(int64_t field, R each) const {
     *numbers(field) = each.r[0][0];
     if (kRowStep) memcpy(numbers(field), &each, V::registers * sizeof(T));
   }
-  NL_INLINE void put_sum(int field, const Total& sum) const {
-    put(field, across_lanes_of_each(sum.value(), kAdd));
+  NL_INLINE void put_sum(int64_t field, const Total& sum) const {
+    put_lanes(field, across_lanes_of_each(sum.value(), kAdd));
   }
-  NL_INLINE void put_max(int field, V x) const { put(field, across_lanes_of_each(x, kMax)); }
-  NL_INLINE V get(int field) const {
+  NL_INLINE void put_max(int64_t field, V x) const {
+    put_lanes(field, across_lanes_of_each(x, kMax));
+  }
+  NL_INLINE void put(int64_t field, V x) const {
+    x.for_each_register([&](int index, R part)
+                            NL_LAMBDA { numbers(field)[index * kRowStep] = part.r[0][0]; });
+  }
+  NL_INLINE V get(int64_t field) const {
     return V::generate([&](int index) NL_LAMBDA { return R(numbers(field)[index * kRowStep]); });
   }
 };
@@ -138,14 +145,15 @@ struct SingleRow {
     }
   }
 
-  NL_INLINE T& number(int field) const { return tile.fields[field * tile.pitch + row]; }
-  NL_INLINE void put_sum(int field, const Total& sum) const {
+  NL_INLINE T& number(int64_t field) const { return tile.fields[field * tile.pitch + row]; }
+  NL_INLINE void put_sum(int64_t field, const Total& sum) const {
     number(field) = across_lanes(sum.sum.value(), kAdd).r[0][0];
   }
-  NL_INLINE void put_max(int field, V x) const {
+  NL_INLINE void put_max(int64_t field, V x) const {
     number(field) = across_lanes(across_registers(x, kMax), kMax).r[0][0];
   }
-  NL_INLINE V get(int field) const { return number(field); }
+  NL_INLINE void put(int64_t field, V x) const { number(field) = x.r[0][0]; }
+  NL_INLINE V get(int64_t field) const { return number(field); }
 };
 
 /// Rows that lie side by side: each lane takes one.
@@ -169,10 +177,13 @@ struct Columns {
     for_each([&](auto position) NL_LAMBDA { spot(position).store(out, value(spot(position))); });
   }
 
-  NL_INLINE T* numbers(int field) const { return tile.fields + field * tile.pitch + first_row; }
-  NL_INLINE void put_sum(int field, const Total& sum) const { sum.value().store(numbers(field)); }
-  NL_INLINE void put_max(int field, V x) const { x.store(numbers(field)); }
-  NL_INLINE V get(int field) const { return V::load(numbers(field)); }
+  NL_INLINE T* numbers(int64_t field) const { return tile.fields + field * tile.pitch + first_row; }
+  NL_INLINE void put_sum(int64_t field, const Total& sum) const {
+    sum.value().store(numbers(field));
+  }
+  NL_INLINE void put_max(int64_t field, V x) const { x.store(numbers(field)); }
+  NL_INLINE void put(int64_t field, V x) const { x.store(numbers(field)); }
+  NL_INLINE V get(int64_t field) const { return V::load(numbers(field)); }
 };
 
 }  // namespace nonlin::NL_ISA

@@ -6,8 +6,8 @@ namespace nonlin::NL_ISA {
 
 extern const cpu::ElementwiseKernels elementwise_kernels;
 extern const cpu::Conversions conversions;
-extern const cpu::SoftmaxKernels<float> softmax_float32;
-extern const cpu::SoftmaxKernels<double> softmax_float64;
+extern const cpu::RowKernels<float> rows_float32;
+extern const cpu::RowKernels<double> rows_float64;
 extern const cpu::LrnKernels<float> lrn_float32;
 extern const cpu::LrnKernels<double> lrn_float64;
 extern const cpu::BilinearKernels<float> bilinear_float32;
@@ -16,7 +16,7 @@ extern const cpu::BilinearKernels<double> bilinear_float64;
 extern constinit const cpu::Kernels kernels = {
     .elementwise = elementwise_kernels,
     .conversions = conversions,
-    .softmax = {softmax_float32, softmax_float64},
+    .rows = {rows_float32, rows_float64},
     .lrn = {lrn_float32, lrn_float64},
     .bilinear = {bilinear_float32, bilinear_float64},
 };

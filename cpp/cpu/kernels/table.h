@@ -8,7 +8,7 @@
 #include "cpu/kernels/conversions.h"
 #include "cpu/kernels/elementwise.h"
 #include "cpu/kernels/lrn.h"
-#include "cpu/kernels/softmax.h"
+#include "cpu/kernels/rows.h"
 
 namespace nonlin::cpu {
 
@@ -30,7 +30,7 @@ struct ForBothTypes {
 struct Kernels {
   const ElementwiseKernels& elementwise;
   const Conversions& conversions;
-  ForBothTypes<SoftmaxKernels> softmax;
+  ForBothTypes<RowKernels> rows;
   ForBothTypes<LrnKernels> lrn;
   ForBothTypes<BilinearKernels> bilinear;
 };

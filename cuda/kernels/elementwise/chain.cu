@@ -18,13 +18,15 @@ struct Step {
   T op[18];
   /// One without data is the result of the step before.
   Strided<> operands[kMaxOperands];
+  /// It has no data if the result is only carried on.
+  Strided<> out;
 };
 
 template <class T>
 struct Chain {
   int length;
   Step<T> steps[kMaxLinks];
-  Strided<> out;
+  DType dtype;
   int64_t first, end;
 };
 
@@ -79,12 +81,13 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 4)
       if (step.operands[which].data) load(step.operands[which], first, chain.end, values[which]);
     }
     apply(step, values, results);
-    for (T& result : results) result = rounded_to(chain.out.dtype, result);
-  }
+    for (T& result : results) result = rounded_to(chain.dtype, result);
+    if (!step.out.data) continue;
 #pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    const int64_t index = first + i * kThreads;
-    if (index < chain.end) store_as(chain.out.at(index), chain.out.dtype, results[i]);
+    for (int i = 0; i < kEach; ++i) {
+      const int64_t index = first + i * kThreads;
+      if (index < chain.end) store_as(step.out.at(index), chain.dtype, results[i]);
+    }
   }
 }
 
@@ -99,20 +102,21 @@ void prepare(Step<T>& step, const Link& link) {
   for (int which = 0; which < kMaxOperands; ++which) {
     if (link.operands[which]) step.operands[which] = Strided<>(*link.operands[which]);
   }
+  if (link.out) step.out = Strided<>(*link.out);
 }
 
 template <class T>
-void launch(const Queue& queue, std::span<const Link> links, const ArrayView& out, int64_t first) {
-  Chain<T> chain{int(links.size()), {}, Strided<>(out), first, out.size()};
+void launch(const Queue& queue, std::span<const Link> links, int64_t first) {
+  const ArrayView& out = *links.back().out;
+  Chain<T> chain{int(links.size()), {}, out.dtype, first, out.size()};
   for (int number = 0; number < chain.length; ++number) prepare(chain.steps[number], links[number]);
   queue.launch(run_chain<T>, grid_for(chain.end - first, kEach), chain);
 }
 
 }  // namespace
 
-void launch_chain(const Queue& queue, std::span<const Link> links, const ArrayView& out,
-                  int64_t first) {
-  (out.dtype == DType::float64 ? launch<double> : launch<float>)(queue, links, out, first);
+void launch_chain(const Queue& queue, std::span<const Link> links, int64_t first) {
+  (links.back().out->dtype == DType::float64 ? launch<double> : launch<float>)(queue, links, first);
 }
 
 }  // namespace nonlin::cuda

@@ -44,39 +44,6 @@ int64_t run_dense_part(const Queue& queue, const Link& link, const ArrayView& ou
   return run.packs * width;
 }
 
-void run_links(const Queue& queue, std::vector<Link> links, const ArrayView& out) {
-  require(!links.empty() && links.size() <= kMaxLinks, "a chain has too few or too many links");
-  require(is_float(out.dtype), "the output must have a float type");
-  const std::vector<int> order = memory_order(out);
-  std::list<Layout> layouts;
-  std::list<Input> inputs;
-  for (Link& link : links) {
-    const int read = operands_read(link.kernel);
-    for (int which = 0; which < kMaxOperands; ++which) {
-      OptionalView& operand = link.operands[which];
-      if (which >= read) operand.reset();
-      require(operand || which >= read || &link != &links[0], "the first link lacks an operand");
-      if (!operand) continue;
-      require(compute_type(operand->dtype) <= compute_type(out.dtype),
-              "an input is wider than the output's compute type");
-      operand = inputs.emplace_back(queue, layouts.emplace_back(*operand, out.shape, order)).view();
-    }
-  }
-  if (out.size() == 0) return;
-
-  const Output result(queue, layouts.emplace_back(out, out.shape, order));
-  const int64_t done = links.size() == 1 ? run_dense_part(queue, links[0], result.view()) : 0;
-  if (done < out.size()) launch_chain(queue, links, result.view(), done);
-  result.commit();
-}
-
-Link lone_link(const Kernel& kernel, std::span<const ArrayView> inputs) {
-  require(int(inputs.size()) == operand_count(kernel.pass), "wrong number of inputs for this pass");
-  Link link{kernel, {}};
-  std::ranges::copy(inputs, link.operands);
-  return link;
-}
-
 template <class T>
 void set_output_ends(ElementwiseOp& op, DType y_type) {
   using V = Vec<T>;
@@ -99,24 +66,44 @@ ElementwiseOp with_output_ends(ElementwiseOp op, DType y_type) {
   return op;
 }
 
-void chain(const Queue& queue, std::span<const Link> given, const ArrayView& out) {
+void elementwise(const Queue& queue, std::span<const Link> given) {
+  const ArrayView& out = checked_output(given);
   std::vector<Link> links(given.begin(), given.end());
-  for (auto& [kernel, operands] : links) {
-    if (!is_from_y(kernel.pass)) continue;
-    kernel.op = with_output_ends(kernel.op, operands[0].value_or(out).dtype);
+  for (Link& link : links) {
+    if (!is_from_y(link.kernel.pass)) continue;
+    link.kernel.op = with_output_ends(link.kernel.op, link.operands[0].value_or(out).dtype);
   }
-  run_links(queue, std::move(links), out);
+  elementwise_with_ends(queue, std::move(links));
 }
 
-void elementwise(const Queue& queue, const Kernel& kernel, std::span<const ArrayView> inputs,
-                 const ArrayView& out) {
-  const Link link = lone_link(kernel, inputs);
-  chain(queue, {&link, 1}, out);
-}
+void elementwise_with_ends(const Queue& queue, std::vector<Link> links) {
+  const ArrayView out = checked_output(links);
+  const std::vector<int> order = memory_order(out);
+  std::list<Layout> layouts;
+  std::list<Input> inputs;
+  for (Link& link : links) {
+    const int read = operands_read(link.kernel);
+    for (int which = 0; which < kMaxOperands; ++which) {
+      OptionalView& operand = link.operands[which];
+      if (which >= read) operand.reset();
+      require(operand || which >= read || &link != &links[0], "the first link lacks an operand");
+      if (!operand) continue;
+      require(compute_type(operand->dtype) <= compute_type(out.dtype),
+              "an input is wider than the output's compute type");
+      operand = inputs.emplace_back(queue, layouts.emplace_back(*operand, out.shape, order)).view();
+    }
+  }
+  if (out.size() == 0) return;
 
-void elementwise_with_ends(const Queue& queue, const Kernel& kernel,
-                           std::span<const ArrayView> inputs, const ArrayView& out) {
-  run_links(queue, {lone_link(kernel, inputs)}, out);
+  std::list<Output> outputs;
+  for (Link& link : links) {
+    if (link.out)
+      link.out =
+          outputs.emplace_back(queue, layouts.emplace_back(*link.out, out.shape, order)).view();
+  }
+  const int64_t done = links.size() == 1 ? run_dense_part(queue, links[0], *links[0].out) : 0;
+  if (done < out.size()) launch_chain(queue, links, done);
+  for (const Output& output : outputs) output.commit();
 }
 
 }  // namespace nonlin::cuda

@@ -20,16 +20,13 @@ constexpr int kMostPieces = 1024;
 }  // namespace
 
 RowPlan::RowPlan(const Queue& queue, int row_rank, const ArrayView& x, const OptionalView& other,
-                 const OptionalView& out, DType compute, RowLimits limits) {
-  require(row_rank >= 0 && row_rank <= x.rank(), "the rows do not fit the array");
-  require_same_shape(out.value_or(x), x, other);
+                 const OptionalView& out, DType compute) {
   rows.count = x.size_of_axes(0, x.rank() - row_rank);
   rows.length = x.size_of_axes(x.rank() - row_rank, x.rank());
   rows.x = {x_.emplace(queue, x).view(), row_rank};
   if (other) rows.other = {other_.emplace(queue, *other).view(), row_rank};
   if (out) rows.out = {out_.emplace(queue, *out).view(), row_rank};
   choose_access(compute);
-  choose_team(limits);
 }
 
 void RowPlan::choose_access(DType compute) {

@@ -1,4 +1,4 @@
-// How the rows of a softmax, a loss or a sum are shared among threads. That follows from their
+// How the rows of a call are shared among threads. That follows from their
 // length and layout alone, so a row's bits do not depend on how many others there are.
 #pragma once
 
@@ -20,7 +20,7 @@ struct RowArray {
 };
 
 /// A row that several blocks share takes one launch for each of the last three.
-enum class Stage { all, highest, sums, result };
+enum class Stage { all, max, sums, result };
 
 /// The argument of a row kernel.
 struct Rows {
@@ -55,13 +55,15 @@ struct RowLimits {
 class RowPlan {
  public:
   RowPlan(const Queue& queue, int row_rank, const ArrayView& x, const OptionalView& other,
-          const OptionalView& out, DType compute, RowLimits limits);
+          const OptionalView& out, DType compute);
 
   Rows rows{};
   RowAccess access;
   /// A team can keep its row in registers.
   bool fits;
 
+  /// Sets `fits`, and the team and the pieces in `rows`.
+  void choose_team(RowLimits limits);
   /// For a team that combines this many numbers of this size.
   Grid grid(int numbers, int size) const;
   void commit() const {
@@ -70,7 +72,6 @@ class RowPlan {
 
  private:
   void choose_access(DType compute);
-  void choose_team(RowLimits limits);
 
   std::optional<Input> x_, other_;
   std::optional<Output> out_;

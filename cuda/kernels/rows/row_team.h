@@ -54,7 +54,7 @@ class RowTeam {
   /// Turns each thread's values, which are the numbers from `first` on, into the whole row's.
   /// Returns false if that has to wait for the next launch.
   template <int kCount, class Combine>
-  NL_DEVICE bool settle(Stage stage, int first, T (&values)[kCount], Combine combine) const {
+  NL_DEVICE bool reduce(Stage stage, int first, T (&values)[kCount], Combine combine) const {
     const auto partials = [&](int i) {
       return static_cast<T*>(rows_.partials) + (row * numbers_ + first + i) * rows_.pieces;
     };

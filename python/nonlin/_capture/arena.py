@@ -6,9 +6,6 @@ from nonlin._array.types import Array
 from nonlin._capture.simplify import Intermediate, is_same_view
 from nonlin._device.recording import Buffer, Step
 
-#: These may write their result over an input.
-_IN_PLACE = ("elementwise", "chain", "softmax")
-
 
 @dataclass(eq=False)
 class _Lease:
@@ -53,7 +50,9 @@ def _leases(steps: list[Step], intermediate: Intermediate, alignment: int) -> di
     leases: dict[Buffer, _Lease] = {}
 
     def dead_input(index: int, step: Step, out: Array) -> _Lease | None:
-        if step.method not in _IN_PLACE or step.backend == "cudnn":
+        # Only these may write their one result over an input.
+        may_overwrite = step.method in ("elementwise", "rows") and not step.has_labels
+        if not may_overwrite or len(step.writes) > 1 or step.backend == "cudnn":
             return None
         for array in step.reads:
             if not (buffer := intermediate(array)) or last_use[buffer] != index:

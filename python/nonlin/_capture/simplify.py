@@ -39,14 +39,24 @@ def without_unused(steps: list[Step], intermediate: Intermediate) -> list[Step]:
 
 def _without(step: Step, unused: set[int]) -> Step:
     """A call with several outputs can do without any of them."""
-    return replace(step, args=trees.mapped(lambda a: None if id(a) in unused else a, step.args))
+    args = trees.mapped(lambda a: None if id(a) in unused else a, step.args)
+    if step.method == "elementwise":
+        links: list[Any] = []
+        outs: list[Array | None] = []
+        is_carried = False
+        for link, out in zip(*map(reversed, args), strict=True):
+            if is_carried or out is not None:
+                links, outs = [link, *links], [out, *outs]
+                is_carried = any(operand is None for operand in link[1])
+        args = links, outs
+    return replace(step, args=args)
 
 
 def _label_check(step: Step) -> Step:
     """A bad label raises even if its loss is not used."""
-    logits, target, _, *options, _, _, _ = step.args
-    no_logits = np.broadcast_to(np.zeros((), logits.dtype), logits.shape)
-    return replace(step, args=(no_logits, target, None, *options, None, None, None))
+    *op, x, _, _, _, _, reduction, _, labels, ignore_index = step.args
+    no_x = np.broadcast_to(np.zeros((), x.dtype), x.shape)
+    return replace(step, args=(*op, no_x, *[None] * 4, reduction, None, labels, ignore_index))
 
 
 def fused(steps: list[Step], intermediate: Intermediate) -> list[Step]:
@@ -91,9 +101,8 @@ def _touched(step: Step, intermediate: Intermediate) -> list[Buffer | None]:
 
 
 def _links(step: Step) -> list[Any] | None:
-    if step.backend == "cudnn" or step.method not in ("elementwise", "chain"):
-        return None
-    return list(step.args[0]) if step.method == "chain" else [step.args[:2]]
+    can_fuse = step.backend != "cudnn" and step.method == "elementwise" and len(step.writes) == 1
+    return list(step.args[0]) if can_fuse else None
 
 
 def _joined(producer: Step, consumer: Step) -> Step | None:
@@ -115,9 +124,7 @@ def _joined(producer: Step, consumer: Step) -> Step | None:
         (kernel, tuple(None if is_carried(array) else array for array in operands))
         for kernel, operands in second
     ]
-    if len(links) == 1:
-        return Step(producer.backend, "elementwise", (*links[0], out))
-    return Step(producer.backend, "chain", (links, out))
+    return Step(producer.backend, "elementwise", (links, [None] * (len(links) - 1) + [out]))
 
 
 def is_same_view(a: Array, b: Array) -> bool:

@@ -56,7 +56,7 @@ class Gpu(Device):
             carrier.view(dtype)[0] = array
             stored = self.empty((), carrier.dtype)
             fill = Kernel("constant", carrier.tolist(), Pass.forward)
-            self.own_backend.elementwise(fill, (stored,), stored)
+            self.own_backend.elementwise([(fill, (stored,))], [stored])
             return RemoteArray.at(
                 self.name, owner_of(stored), _core.address_of(stored), (), (), dtype
             )

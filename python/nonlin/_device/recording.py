@@ -21,15 +21,12 @@ _FIRST_ADDRESS = 1 << 62
 PACK_BYTES = 16
 #: For each method of Backend, which arguments hold what it writes.
 _OUTPUTS = {
-    "elementwise": (2,),
-    "chain": (1,),
-    "softmax": (5,),
-    "cross_entropy": (6, 8),
+    "elementwise": (1,),
+    "rows": (5, 6),
     "lrn": (9,),
     "bilinear": (2,),
     "bilinear_backward": (5,),
     "copy": (1,),
-    "sum": (3,),
     "matmul": (2,),
 }
 
@@ -68,6 +65,10 @@ class Step:
     @property
     def writes(self) -> list[Array]:
         return self._arrays(written=True)
+
+    @property
+    def has_labels(self) -> bool:
+        return self.method == "rows" and self.args[-2] is not None
 
     def _arrays(self, *, written: bool) -> list[Array]:
         outputs = _OUTPUTS[self.method]
@@ -117,8 +118,7 @@ class Recording(Device):
     def checking_labels(self, labels: Array, explain: Callable[[Any], Exception]) -> Iterator[None]:
         yield
         # A GPU does not check, and probabilities are no labels.
-        logits, target = self.steps[-1].args[:2]
-        if self.name == "cpu" and target.ndim < logits.ndim:
+        if self.name == "cpu" and self.steps[-1].has_labels:
             self.steps[-1].labels = labels, explain
 
 

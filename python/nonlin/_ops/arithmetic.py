@@ -5,11 +5,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from nonlin._array.axes import Axis, outermost_first, row_axes
+from nonlin._array.axes import Axis, row_axes
 from nonlin._array.shapes import Shape, broadcast_together
 from nonlin._array.types import Array
 from nonlin._core import Kernel, Pass
 from nonlin._device.device import Device
+from nonlin._ops import rows
 from nonlin._ops.dispatch import apply
 from nonlin._ops.moves import Linear, Reshape, Spread, Transpose, new_axes
 from nonlin._ops.op import OUT, Op, Values
@@ -42,7 +43,7 @@ class Binary(Op):
             like = broadcast_together(self.function, arrays)
             like = b if b.shape == like.shape else like
         result = device.empty_like(like, dtype)
-        device.own_backend.elementwise(Kernel(self.function, (), Pass.binary), (a, b), result)
+        device.own_backend.elementwise([(Kernel(self.function, (), Pass.binary), (a, b))], [result])
         return {OUT: result}
 
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
@@ -90,12 +91,10 @@ class Sum(Linear):
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         arrays, dtype = device.arrays(self.function, values)
         x, axes = arrays["x"], self._axes()
-        others = [axis for axis in range(x.ndim) if axis not in axes]
         keeps = flag(self.function, "keepdims", self.keepdims)
-        result = device.empty(self._kept_shape() if keeps else [x.shape[i] for i in others], dtype)
-        rows = x.transpose(others + outermost_first(x.strides, axes))
-        device.own_backend.sum(len(axes), self._divisor(), rows, result)
-        return {OUT: result}
+        sums = device.empty([n for axis, n in enumerate(x.shape) if axis not in axes], dtype)
+        rows.run(device.own_backend, "sum", [self._divisor()], axes, x, values=sums)
+        return {OUT: sums.reshape(self._kept_shape()) if keeps else sums}
 
     def transposed(self, dy: Any) -> Any:
         if self.function == "mean":
@@ -134,7 +133,7 @@ class Scale(Linear):
         arrays, dtype = device.arrays(self.function, values)
         result = device.empty_like(arrays["x"], dtype)
         kernel = Kernel("scale", (self.factor,), Pass.forward)
-        device.own_backend.elementwise(kernel, (arrays["x"],), result)
+        device.own_backend.elementwise([(kernel, (arrays["x"],))], [result])
         return {OUT: result}
 
     def transposed(self, dy: Any) -> Any:

@@ -9,13 +9,12 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from nonlin import _core
-from nonlin._array.axes import checked_axis, rows_last
+from nonlin._array.axes import checked_axis
 from nonlin._array.parameters import real_parameter
 from nonlin._array.shapes import Shape, broadcast_like
 from nonlin._array.types import FLOAT64, Array, DType, compute_type, result_type, rounded_number
 from nonlin._device.device import Device
-from nonlin._ops import softmax
+from nonlin._ops import rows, softmax
 from nonlin._ops.arithmetic import Binary, Scale, multiply
 from nonlin._ops.dispatch import apply
 from nonlin._ops.moves import Reshape
@@ -38,10 +37,10 @@ class Loss(Op):
     def signature(self, shapes: Shapes) -> Signature:
         axes = tuple(range(len(shapes["logits"])))
         classes = checked_axis(self.function, self.axis, len(axes))
-        rows = axes[:classes] + axes[classes + 1 :]
-        loss = rows if isinstance(self.reduction, str) and self.reduction == "none" else ()
+        others = axes[:classes] + axes[classes + 1 :]
+        loss = others if isinstance(self.reduction, str) and self.reduction == "none" else ()
         has_labels = len(shapes["target"]) != len(axes)
-        target = rows if has_labels else axes
+        target = others if has_labels else axes
         return Signature(
             shapes,
             {"logits": axes, "target": target, "weight": (classes,), "dloss": loss},
@@ -139,8 +138,8 @@ class Forward(Loss):
             gradient = multiply(gradient, apply(Reshape(along, along[:1]), {"x": saved["weight"]}))
         if self.reduction == "none":
             dloss = apply(Reshape((*shape[:axis], 1, *shape[axis + 1 :]), rows_shape), {"x": dloss})
-        rows = math.prod(rows_shape) if self.reduction == "mean" else 1
-        factor = (float(self.label_smoothing) - 1) / max(rows, 1)
+        count = math.prod(rows_shape) if self.reduction == "mean" else 1
+        factor = (float(self.label_smoothing) - 1) / max(count, 1)
         return apply(Scale(factor), {"x": multiply(gradient, dloss)})
 
 
@@ -179,9 +178,9 @@ class _LabelWeight(Underived):
     stored_name = "cross_entropy_ops.LabelWeight"
 
     def signature(self, shapes: Shapes) -> Signature:
-        *rows, classes = range(len(shapes["target"]) + 1)
+        *others, classes = range(len(shapes["target"]) + 1)
         return Signature(
-            shapes, {"target": tuple(rows), "weight": (classes,)}, {OUT: ()}, (classes,)
+            shapes, {"target": tuple(others), "weight": (classes,)}, {OUT: ()}, (classes,)
         )
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
@@ -240,24 +239,24 @@ class _Call:
         return self._device.empty_like(self._logits, self._dtype)
 
     def run(self, loss: Array | None, dloss: Array | None, dlogits: Array | None) -> None:
-        order = rows_last(self._logits.strides, (self._axis,))
-        rows_order = [axis - (axis > self._axis) for axis in order[:-1]]
-
-        def ordered(array: Array) -> Array:
-            if array.ndim == 0:
-                return array
-            return array.transpose(order if array.ndim == len(order) else rows_order)
-
+        has_labels = self._target.ndim < self._logits.ndim
+        is_dense = self._smoothing != 0 or not has_labels
         explain = functools.partial(_bad_label, self._function, self._classes, self._ignore_index)
         with self._device.checking_labels(self._target, explain):
-            self._device.backend(self._function).cross_entropy(
-                ordered(self._logits),
-                ordered(self._target),
-                self._weight,
-                self._ignore_index,
-                self._smoothing,
-                _core.Reduction[self._reduction],
-                *(None if array is None else ordered(array) for array in (loss, dloss, dlogits)),
+            rows.run(
+                self._device.backend(self._function),
+                "dense_cross_entropy" if is_dense else "label_cross_entropy",
+                (1 - self._smoothing, self._smoothing / max(self._classes, 1)),
+                (self._axis,),
+                self._logits,
+                None if has_labels else self._target,
+                dlogits,
+                values=loss,
+                dvalues=dloss,
+                reduction=self._reduction,
+                weights=self._weight,
+                labels=self._target if has_labels else None,
+                ignore_index=self._ignore_index,
             )
 
     def _checked_target(self, target: Array) -> Array:

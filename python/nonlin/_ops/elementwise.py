@@ -41,5 +41,5 @@ def run(
     result = result_array(device, function, out, like, dtype)
     if out is not None:
         inputs = tuple(detached(device, array, result) for array in inputs)
-    backend.elementwise(kernel, inputs, result)
+    backend.elementwise([(kernel, inputs)], [result])
     return result

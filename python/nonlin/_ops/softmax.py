@@ -4,13 +4,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from nonlin._array.axes import Axis, row_axes, rows_last
+from nonlin._array.axes import Axis, row_axes
 from nonlin._array.shapes import broadcast_like
 from nonlin._array.types import Array, DType
 from nonlin._core import Pass
 from nonlin._device.device import Device
-from nonlin._device.outputs import detached, result_array
-from nonlin._ops import elementwise
+from nonlin._ops import elementwise, rows
 from nonlin._ops.dispatch import apply
 from nonlin._ops.layer import Layer
 from nonlin._ops.op import OUT, Gradient, Op, Values
@@ -86,24 +85,15 @@ class AlongRows(Op):
         return same_shape(shapes, self.results, self.axes(max(map(len, shapes.values()))))
 
     def _run(
-        self, device: Device, saved: Array, dy: Array | None, dtype: DType, out: object
+        self, device: Device, suffix: str, inputs: list[Array], dtype: DType, out: object
     ) -> Array:
-        axes = self.axes(saved.ndim)
-        order = rows_last(saved.strides, axes)
-        backend = device.backend(self.function)
-        result = result_array(device, self.function, out, saved, dtype)
-        if out is not None:
-            saved = detached(device, saved, result)
-            dy = None if dy is None else detached(device, dy, result)
-        backend.softmax(
-            self.variant == "log",
-            bool(self.safe),
-            len(axes),
-            saved.transpose(order),
-            None if dy is None else dy.transpose(order),
-            result.transpose(order),
+        axes, struct = (
+            self.axes(inputs[0].ndim),
+            "log_" * (self.variant == "log") + "softmax" + suffix,
         )
-        return result
+        return rows.mapped(
+            device, self.function, struct, [bool(self.safe)], axes, inputs, dtype, out
+        )
 
 
 class Forward(AlongRows):
@@ -113,7 +103,7 @@ class Forward(AlongRows):
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         arrays, dtype = device.arrays(self.function, values)
-        return {OUT: self._run(device, arrays["x"], None, dtype, outs.get(OUT))}
+        return {OUT: self._run(device, "", [arrays["x"]], dtype, outs.get(OUT))}
 
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
         return () if self.variant == "passthrough" else (OUT,)
@@ -139,7 +129,7 @@ class Backward(AlongRows, Gradient):
         y, out = arrays.get("y", arrays["dy"]), outs.get(OUT)
         dy = broadcast_like(self.function, "dy", arrays["dy"], "y", y.shape)
         if self.variant != "passthrough":
-            return {OUT: self._run(device, y, dy, dtype, out)}
+            return {OUT: self._run(device, "_backward", [y, dy], dtype, out)}
         self.axes(y.ndim)
         copy = elementwise.Recipe("identity").kernel(Pass.forward)
         return {OUT: elementwise.run(device, self.function, copy, (dy,), y, dtype, out)}

@@ -6,7 +6,7 @@ from typing import Any
 
 from nonlin._array.shapes import broadcast_together, check_broadcast
 from nonlin._array.types import FLOAT64, Array, DType
-from nonlin._core import Pass
+from nonlin._core import Kernel, Pass
 from nonlin._device.device import Device
 from nonlin._ops import elementwise
 from nonlin._ops.activations.declaration import Declaration, Saves
@@ -58,7 +58,7 @@ class Backward(Elementwise):
     keeps_zeros_of = "dy"
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
-        return {OUT: _Derivatives(self, device, values).first("dy", outs.get(OUT))}
+        return {OUT: _Derivatives(self, device, values).first(outs.get(OUT))}
 
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
         return [name for name in values if name != "dy" or set(need) != {"dy"}]
@@ -79,8 +79,7 @@ class DoubleBackward(Elementwise):
     third_order_in = ("x", "y")
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
-        derivatives = _Derivatives(self, device, values)
-        return {"ddy": derivatives.first("ddx"), "d2": derivatives.second()}
+        return dict(zip(self.results, _Derivatives(self, device, values).both(), strict=True))
 
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
         return values
@@ -120,17 +119,23 @@ class _Derivatives:
         else:
             self._like = broadcast_together(op.function, self._arrays)
 
-    def first(self, gradient: str, out: object = None) -> Array:
-        return self._run(Pass.first_from_y if self._from_y else Pass.first, [gradient], out)
-
-    def second(self) -> Array:
-        return self._run(Pass.second_from_y if self._from_y else Pass.second, ["dy", "ddx"], None)
-
-    def _run(self, which: Pass, gradients: list[str], out: object) -> Array:
-        inputs = (self._like, *(self._arrays[name] for name in gradients))
-        if self._recipe.slope is not None:
-            inputs = inputs[-1:]
-        kernel = self._recipe.kernel(which)
+    def first(self, out: object) -> Array:
+        kernel, inputs = self._link(Pass.first_from_y if self._from_y else Pass.first, "dy")
         return elementwise.run(
             self._device, self._function, kernel, inputs, self._like, self._dtype, out
         )
+
+    def both(self) -> list[Array]:
+        """ddy and d2, in one pass through memory."""
+        links = [
+            self._link(Pass.first_from_y if self._from_y else Pass.first, "ddx"),
+            self._link(Pass.second_from_y if self._from_y else Pass.second, "dy", "ddx"),
+        ]
+        backend = self._device.backend(self._function)
+        results = [self._device.empty_like(self._like, self._dtype) for _ in links]
+        backend.elementwise(links, results)
+        return results
+
+    def _link(self, which: Pass, *gradients: str) -> tuple[Kernel, tuple[Array, ...]]:
+        inputs = (self._like, *(self._arrays[name] for name in gradients))
+        return self._recipe.kernel(which), inputs if self._recipe.slope is None else inputs[-1:]

@@ -1,0 +1,66 @@
+// The plain problem to which Python reduces every function over rows.
+#pragma once
+
+#include <algorithm>
+
+#include "core/array_view.h"
+#include "core/elementwise.h"
+
+namespace nonlin {
+
+enum class Reduction { none, sum, mean };
+
+/// Runs a struct of ops/rows. Arrays may have any strides, and types that differ.
+struct RowCall {
+  /// Its place in ops/rows/list.h.
+  int op;
+  Params params;
+  /// `x`, `other` and `out` have one shape, whose last `row_rank` axes make a row. Without labels,
+  /// `out` may be one of the two inputs. No other output overlaps anything.
+  int row_rank;
+  ArrayView x;
+  OptionalView other = {}, out = {};
+
+  /// One for each row, or else their sum or mean, and the gradient that comes in for that.
+  OptionalView values = {}, dvalues = {};
+  Reduction reduction = Reduction::none;
+
+  /// One for each place along a row.
+  OptionalView weights = {};
+  /// For each row, a place along it. A mean then divides by the sum of the labels' weights.
+  OptionalView labels = {};
+  /// The label of a row that does not count.
+  int64_t ignore_index = -1;
+
+  int64_t rows() const { return x.size_of_axes(0, x.rank() - row_rank); }
+  int64_t length() const { return x.size_of_axes(x.rank() - row_rank, x.rank()); }
+
+  bool is_in_double() const {
+    const auto is_wide = [](const OptionalView& view) {
+      return view && compute_type(view->dtype) == DType::float64;
+    };
+    return is_wide(x) || is_wide(out) || is_wide(values);
+  }
+
+  /// Throws unless the arrays fit each other. Returns whether there is anything to do.
+  bool check() const {
+    require(0 <= row_rank && row_rank <= x.rank() && x.rank() <= kMaxRank,
+            "the rows do not fit the array");
+    for (const OptionalView& view : {other, out}) {
+      require(!view || std::ranges::equal(view->shape, x.shape), "the arrays must have one shape");
+    }
+    for (const OptionalView& view : {out, values}) {
+      require(!view || is_float(view->dtype), "an output must have a float type");
+    }
+    for (const OptionalView& view : {values, dvalues}) {
+      require(!view || view->size() == (reduction == Reduction::none ? rows() : 1),
+              "expected one number for each row, or one for a reduction");
+    }
+    require(!weights || weights->size() == length(), "expected one weight for each place in a row");
+    require(!labels || (labels->size() == rows() && !is_float(labels->dtype)),
+            "expected one integer label for each row");
+    return values || labels || x.size() > 0;
+  }
+};
+
+}  // namespace nonlin

@@ -1,0 +1,86 @@
+// Backend::rows. A sum or a mean of the rows' values takes a launch after the op's own, and a mean
+// over labels one before it, for its divisor. Both are in float64.
+#include "cuda/kernels/rows/row_kernel.h"
+#include "cuda/operations.h"
+
+namespace nonlin::cuda {
+namespace {
+
+/// A row op that adds up the values, or else what the labels add to the divisor of a mean.
+struct Total {
+  using V = Vec<double>;
+  static constexpr RowTraits traits = {.sums = 1};
+  struct Row {
+    V value;
+  };
+  Divisor divisor;
+  bool of_labels = false;
+  double classes = 0, ignore_index = 0;
+  const void* weights = nullptr;
+  bool is_in_double = false;
+
+  NL_INLINE double weight_of(double label) const {
+    if (label == ignore_index || label < 0 || label >= classes) return 0;
+    if (!weights) return 1;
+    return is_in_double ? static_cast<const double*>(weights)[int64_t(label)]
+                        : static_cast<const float*>(weights)[int64_t(label)];
+  }
+  NL_INLINE void reduce(scalar::Element<V> e, V, V* terms) const {
+    terms[0] = of_labels ? V(weight_of(e.x.r[0])) : e.x;
+  }
+  NL_INLINE Row finish(scalar::Totals<V> totals) const {
+    return {divisor.value() == 0 ? V(V::nan) : totals.sums[0] / divisor.value()};
+  }
+
+  void run(const Queue& queue, const ArrayView& x, const ArrayView& out) const {
+    RowPlan plan(queue, x.rank(), x, {}, {}, DType::float64);
+    launch_rows<V, GeneralRow<double>>(queue, *this, plan,
+                                       {.labels = {}, .values = Strided<>(out), .dvalues = {}});
+  }
+};
+
+}  // namespace
+
+void rows(const Queue& queue, const RowCall& call) {
+  if (!call.check()) return;
+  const DType compute = call.is_in_double() ? DType::float64 : DType::float32;
+  const bool is_reduced = call.reduction != Reduction::none;
+  RowPlan plan(queue, call.row_rank, call.x, call.other, call.out, compute);
+
+  RowExtras extras;
+  extras.ignore_index = call.ignore_index;
+  std::optional<Input> labels, weights, dvalues;
+  if (call.labels) extras.labels = Strided<>(labels.emplace(queue, *call.labels).view());
+  if (call.weights) extras.weights = weights.emplace(queue, *call.weights, compute).data();
+  if (call.dvalues) extras.dvalues = Strided<>(dvalues.emplace(queue, *call.dvalues).view());
+  if (is_reduced) extras.dvalues.axes.axes[0].stride = 0;
+
+  const Scratch<char> summands(queue,
+                               is_reduced && call.values ? call.rows() * item_size(compute) : 0);
+  const Layout each_value(summands.data(), compute, {call.rows()});
+  std::optional<Output> values;
+  if (call.values) {
+    extras.values = Strided<>(is_reduced ? each_value : values.emplace(queue, *call.values).view());
+  }
+
+  const bool is_mean = call.reduction == Reduction::mean;
+  const Scratch<double> label_total(queue, is_mean && labels ? 1 : 0);
+  extras.divisor = {is_mean ? double(call.rows()) : 1, label_total.data()};
+  if (label_total.data()) {
+    const Total count{{1},
+                      true,
+                      double(call.length()),
+                      double(call.ignore_index),
+                      extras.weights,
+                      call.is_in_double()};
+    count.run(queue, labels->view(), Layout(label_total.data(), DType::float64, {1}));
+  }
+
+  with_float_type(plan.access == RowAccess::general ? compute : call.x.dtype,
+                  [&]<class S>(S) { launch_row_op<S>(queue, call, plan, extras); });
+  plan.commit();
+  if (values) values->commit();
+  if (call.values && is_reduced) Total{extras.divisor}.run(queue, each_value, *call.values);
+}
+
+}  // namespace nonlin::cuda

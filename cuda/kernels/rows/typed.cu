@@ -1,0 +1,37 @@
+// The kernels of every row op for one type, NL_STORAGE. The build compiles this once for each.
+#include <array>
+
+#include "cuda/kernels/rows/row_kernel.h"
+#include "ops/rows/list.h"
+
+namespace nonlin::cuda {
+namespace {
+
+template <template <class> class Function, class S>
+void launch_op(const Queue& queue, const RowCall& call, RowPlan& plan, const RowExtras& extras) {
+  using V = Vec<std::conditional_t<kIsHalf<S>, scalar::HalfResult, S>>;
+  using Op = Function<V>;
+  const Op op = scalar::make_op<Op>(call.params);
+  if (plan.access == RowAccess::packs) {
+    launch_rows<V, TypedRow<S, kPackWidth<S>>>(queue, op, plan, extras);
+  } else if (plan.access == RowAccess::typed) {
+    launch_rows<V, TypedRow<S, 1>>(queue, op, plan, extras);
+  } else if constexpr (!kIsHalf<S>) {
+    launch_rows<V, GeneralRow<S>>(queue, op, plan, extras);
+  }
+}
+
+}  // namespace
+
+template <class S>
+void launch_row_op(const Queue& queue, const RowCall& call, RowPlan& plan,
+                   const RowExtras& extras) {
+#define NL_ROW_LAUNCHER(name, Op) launch_op<scalar::Op, S>,
+  const std::array launchers = {NL_FOR_EACH_ROW_OP(NL_ROW_LAUNCHER)};
+  require(size_t(call.op) < launchers.size(), "there is no such kernel");
+  launchers[call.op](queue, call, plan, extras);
+}
+
+template void launch_row_op<NL_STORAGE>(const Queue&, const RowCall&, RowPlan&, const RowExtras&);
+
+}  // namespace nonlin::cuda
