@@ -10,7 +10,8 @@
 
 namespace nonlin::cuda {
 
-/// Runs of an array's elements in C order, packed as T: where they lie, or else in one buffer.
+/// Runs of an array's elements in C order, packed as T: where they placement, or else in one
+/// buffer.
 template <class T>
 class Runs {
  public:

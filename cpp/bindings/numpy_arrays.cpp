@@ -15,7 +15,7 @@ namespace nonlin::bindings {
 namespace {
 
 /// Below this, malloc reuses memory well enough, and changing NumPy's allocator would cost more.
-constexpr npy_intp kLeastCachedBytes = 32 << 10;
+constexpr npy_intp kMinCachedBytes = 32 << 10;
 
 void* allocate_zeroed(void*, size_t count, size_t item_size) {
   void* data = cpu::allocate(count * item_size);
@@ -86,7 +86,7 @@ PyArray_Descr* new_reference(py::handle dtype) {
 
 template <class Create>
 py::object create_array(double bytes, Create create) {
-  if (bytes < kLeastCachedBytes) return checked(create());
+  if (bytes < kMinCachedBytes) return checked(create());
   struct RestoreHandler {
     py::object previous;
     ~RestoreHandler() { Py_XDECREF(PyDataMem_SetHandler(previous.ptr())); }

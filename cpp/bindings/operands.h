@@ -19,12 +19,12 @@ inline Params params_of(const std::vector<double>& values) {
 }
 
 /// Keeps the shapes and strides, which another thread may replace once the GIL is released.
-template <size_t kMost = 10>
+template <size_t kCapacity = 10>
 class Operands {
  public:
   const ArrayView& add(const ArrayView& view) {
     const size_t rank = view.shape.size();
-    require(count_ < kMost && rank <= kMaxRank, "too many arrays or axes");
+    require(count_ < kCapacity && rank <= kMaxRank, "too many arrays or axes");
     int64_t* shape = layouts_[count_];
     int64_t* strides = std::ranges::copy(view.shape, shape).out;
     std::ranges::copy(view.strides, strides);
@@ -45,7 +45,7 @@ class Operands {
   template <class Call>
   void run(Call call, double work = 0) const {
     std::optional<py::gil_scoped_release> released;
-    if (largest_ >= kLeastToReleaseGil || work >= 16 * kLeastToReleaseGil) released.emplace();
+    if (largest_ >= kMinToReleaseGil || work >= 16 * kMinToReleaseGil) released.emplace();
     call();
   }
 
@@ -59,12 +59,12 @@ class Operands {
 
  private:
   /// Below this many elements, handing the GIL over costs more than the call.
-  static constexpr int64_t kLeastToReleaseGil = 8192;
+  static constexpr int64_t kMinToReleaseGil = 8192;
 
   size_t count_ = 0;
   int64_t largest_ = 0;
-  ArrayView views_[kMost];
-  int64_t layouts_[kMost][2 * kMaxRank];
+  ArrayView views_[kCapacity];
+  int64_t layouts_[kCapacity][2 * kMaxRank];
 };
 
 }  // namespace nonlin::bindings

@@ -11,7 +11,7 @@
 namespace nonlin::cpu {
 namespace {
 
-constexpr int64_t kMostTasks = 16;
+constexpr int64_t kMaxTasks = 16;
 constexpr int64_t kChunkBytes = 16 << 20, kPartialWeightBytes = 16 << 20;
 
 /// Where a gradient goes.
@@ -70,10 +70,10 @@ class Backward {
         output_groups_(std::clamp<int64_t>(
             std::min(ceil_div(k_, tiles_.tile_outputs()),
                      elements_in(kChunkBytes) / (tiles_.tile_rows() * (m_ + n_) + 1)),
-            1, kMostTasks)),
+            1, kMaxTasks)),
         chunk_rows_(choose_chunk_rows()),
         row_groups_(std::max<int64_t>(
-            1, std::min({ceil_div(chunk_rows_, tiles_.tile_rows()), kMostTasks / output_groups_,
+            1, std::min({ceil_div(chunk_rows_, tiles_.tile_rows()), kMaxTasks / output_groups_,
                          elements_in(kPartialWeightBytes) / (k_ * m_ * n_ + 1)}))),
         sums_weight_apart_(dweight_ && (row_groups_ > 1 || (is_half(dweight_->dtype()) &&
                                                             chunk_rows_ < tiles_.batch))),

@@ -90,14 +90,14 @@ class BilinearTiles {
   }
 
  private:
-  static constexpr int64_t kMostRows = 256, kMostColumns = 512;
+  static constexpr int64_t kMaxRows = 256, kMaxColumns = 512;
   /// Of one operand's tile, unless a single row or output is larger.
-  static constexpr int64_t kMostElements = 1 << 20;
-  static constexpr int64_t kLeastWork = 1 << 19, kFewestTiles = 4;
+  static constexpr int64_t kMaxElements = 1 << 20;
+  static constexpr int64_t kMinWork = 1 << 19, kMinTiles = 4;
   static constexpr int64_t kScratchBytes = 16 << 20;
 
   /// Fewer rows would leave the registers idle, and longer ones would not stay in the cache.
-  static constexpr int64_t kFewestPanelRows = 128 / sizeof(T), kLongestPanel = 1024;
+  static constexpr int64_t kMinPanelRows = 128 / sizeof(T), kLongestPanel = 1024;
 
   struct TileShape {
     int64_t rows, outputs;
@@ -115,7 +115,7 @@ class BilinearTiles {
   }
 
   bool uses_panels() const {
-    return kernels.multiply_panels && batch >= kFewestPanelRows && std::min(m, n) > 0 &&
+    return kernels.multiply_panels && batch >= kMinPanelRows && std::min(m, n) > 0 &&
            std::max(m, n) <= kLongestPanel;
   }
 
@@ -144,11 +144,11 @@ class BilinearTiles {
 
   TileShape choose_tile() const {
     const int64_t wide = std::max<int64_t>({m, n, 1}), tall = std::max<int64_t>(m, 1);
-    TileShape tile{even_piece(batch, std::min(kMostRows, kMostElements / wide)),
-                   even_piece(k, std::min(kMostColumns / tall,
-                                          kMostElements / (tall * std::max<int64_t>(n, 1))))};
-    while (ceil_div(batch, tile.rows) * ceil_div(k, tile.outputs) < kFewestTiles &&
-           work(tile.rows, tile.outputs) >= 2 * kLeastWork && tile.rows * tile.outputs > 1) {
+    TileShape tile{even_piece(batch, std::min(kMaxRows, kMaxElements / wide)),
+                   even_piece(k, std::min(kMaxColumns / tall,
+                                          kMaxElements / (tall * std::max<int64_t>(n, 1))))};
+    while (ceil_div(batch, tile.rows) * ceil_div(k, tile.outputs) < kMinTiles &&
+           work(tile.rows, tile.outputs) >= 2 * kMinWork && tile.rows * tile.outputs > 1) {
       const bool by_outputs = tile.outputs > 1 && (tile.outputs * m >= tile.rows || tile.rows == 1);
       int64_t& longer = by_outputs ? tile.outputs : tile.rows;
       longer = ceil_div(longer, 2);
@@ -159,11 +159,11 @@ class BilinearTiles {
 
   int choose_parts() const {
     const int64_t tiles = ceil_div(batch, tile_rows()) * ceil_div(k, tile_outputs());
-    const int64_t least = int64_t(kLeastWork / work(tile_rows(), tile_outputs())) + 1;
+    const int64_t least = int64_t(kMinWork / work(tile_rows(), tile_outputs())) + 1;
     // A backward has another buffer of the weight tile's size.
     const int64_t elements = products_at() + products_length() + tile_outputs() * m * n;
     const int64_t affordable =
-        std::clamp<int64_t>(kScratchBytes / sizeof(T) / elements, 1, kMostBlasCallers);
+        std::clamp<int64_t>(kScratchBytes / sizeof(T) / elements, 1, kMaxBlasCallers);
     return int(std::min<int64_t>(part_count(tiles, least), affordable));
   }
 

@@ -10,7 +10,7 @@ namespace nonlin::cpu {
 namespace {
 
 constexpr int64_t kBlock = 1024;
-constexpr int64_t kLeastBlocksPerThread = 32;
+constexpr int64_t kMinBlocksPerThread = 32;
 
 /// Rounds to odd, after which rounding to 16 bits is as good as rounding once.
 float narrowed(double x) {
@@ -42,10 +42,10 @@ void CpuBackend::copy(const ArrayView& from, const ArrayView& to) const {
   require(from.dtype == to.dtype || is_float(to.dtype), "a copy converts only to a float type");
   const MemoryOrder order(to);
   std::optional<Elements> source, target;
-  order.number(from, source);
-  order.number(to, target);
+  order.flatten(from, source);
+  order.flatten(to, target);
   const int64_t size = to.size(), blocks = ceil_div(size, kBlock);
-  parallel_for(blocks, part_count(blocks, kLeastBlocksPerThread),
+  parallel_for(blocks, part_count(blocks, kMinBlocksPerThread),
                [&](int, int64_t begin, int64_t end) {
                  for (int64_t first = begin * kBlock; first < end * kBlock; first += kBlock) {
                    copy_block(*source, *target, first, std::min(kBlock, size - first));

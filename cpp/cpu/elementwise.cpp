@@ -23,10 +23,10 @@ constexpr int64_t kBlock = 1024;
 constexpr int64_t kChainBytes = 2048;
 /// Shorter rows are packed together, rather than each paying for a padded tail.
 constexpr int64_t kLongRow = 4 * kStep;
-constexpr int64_t kLeastPerThread = 16384;
+constexpr int64_t kMinPerThread = 16384;
 
 /// Intel's cores copy more slowly than AMD's, so a second thread pays earlier.
-int64_t least_cheap_per_thread() {
+int64_t min_cheap_per_thread() {
 #ifdef __x86_64__
   if (__builtin_cpu_is("intel")) return 32768;
 #endif
@@ -46,7 +46,7 @@ struct Stage {
 };
 
 /// Takes each piece of the arrays through all the stages before the next piece.
-template <int kMostStages>
+template <int kMaxStages>
 class ElementwiseLoop {
  public:
   /// The kernels see every operand in the type `as`.
@@ -78,7 +78,7 @@ class ElementwiseLoop {
     // Lines that were just read are already in the cache.
     stream_ = unbuffered_ && !in_place_ && should_stream(size_, array_count_, as_);
     const int parts =
-        part_count(size_, is_cheap_ && unbuffered_ ? least_cheap_per_thread() : kLeastPerThread);
+        part_count(size_, is_cheap_ && unbuffered_ ? min_cheap_per_thread() : kMinPerThread);
     parallel_for(ceil_div(size_, kStep), parts, [&](int, int64_t begin, int64_t end) {
       const int64_t last = std::min(end * kStep, size_);
       for (int64_t first = begin * kStep; first < last;) {
@@ -91,10 +91,10 @@ class ElementwiseLoop {
   }
 
  private:
-  static constexpr bool kIsChain = kMostStages > 1;
+  static constexpr bool kIsChain = kMaxStages > 1;
 
   void add_array(const ArrayView& view, std::optional<Elements>& elements) {
-    order_.number(view, elements);
+    order_.flatten(view, elements);
     row_length_ = std::min(row_length_, elements->row_length());
     unbuffered_ &= elements->has_plain_rows(as_);
     ++array_count_;
@@ -146,7 +146,7 @@ class ElementwiseLoop {
   /// Where no operand needs a buffer, the addresses only have to move along.
   void run_long_chain(int64_t first, int64_t count) const {
     Buffer carried;
-    ElementwiseRun runs[kMostStages];
+    ElementwiseRun runs[kMaxStages];
     for (int s = 0; s < stage_count_; ++s) {
       const bool is_last = s == stage_count_ - 1;
       void* out = stages_[s].out ? stages_[s].out->find(first, count, as_) : carried.bytes;
@@ -176,7 +176,7 @@ class ElementwiseLoop {
   const void* const out_data_;
   const DType as_;
   const int64_t size_;
-  Stage stages_[kMostStages];
+  Stage stages_[kMaxStages];
   int stage_count_ = 0, array_count_ = 0;
   int64_t row_length_ = std::numeric_limits<int64_t>::max();
   bool unbuffered_ = true, is_cheap_, in_place_ = false, stream_ = false;

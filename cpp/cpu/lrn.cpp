@@ -16,7 +16,7 @@ constexpr int64_t kShortestLine = 32;
 constexpr int64_t kTilePlaces = 1024;
 /// Tiles are larger where they have margins above and below to pay for.
 constexpr int64_t kTileElements = 4096, kTileElementsWithMargins = 32768;
-constexpr int64_t kLeastPerThread = 16384;
+constexpr int64_t kMinPerThread = 16384;
 
 int64_t span(Reach reach) { return reach.before + reach.after; }
 
@@ -137,7 +137,7 @@ void run(const LrnCall& call) {
   const int64_t tiles = planes.count * down * across;
 
   enum Buffer { kX = 4, kDy, kOut, kBuffers };
-  const int parts = int(std::min<int64_t>(part_count(call.x.size(), kLeastPerThread), tiles));
+  const int parts = int(std::min<int64_t>(part_count(call.x.size(), kMinPerThread), tiles));
   const Scratch<T> buffers(
       parts * kBuffers, std::min(tile_lines + 2 * line_margin, planes.lines) *
                             (std::min(tile_places + place_margin, planes.places) + place_margin));

@@ -10,9 +10,9 @@
 namespace nonlin::cpu {
 namespace {
 
-constexpr double kLeastWork = 1 << 20;
+constexpr double kMinWork = 1 << 20;
 /// Each tile packs its factors anew, which a shorter side would not pay for.
-constexpr int64_t kShortestSide = 64, kMostTiles = 16;
+constexpr int64_t kShortestSide = 64, kMaxTiles = 16;
 
 /// A matrix as BLAS can take it: where it lies, in either order, or else in a copy.
 template <class T>
@@ -53,8 +53,8 @@ void run(const MatmulCall& call) {
 
   int64_t rows = m, columns = n;
   const auto tiles = [&] { return ceil_div(m, rows) * ceil_div(n, columns); };
-  while (tiles() < kMostTiles && std::max(rows, columns) >= 2 * kShortestSide &&
-         double(rows) * columns * k >= 2 * kLeastWork) {
+  while (tiles() < kMaxTiles && std::max(rows, columns) >= 2 * kShortestSide &&
+         double(rows) * columns * k >= 2 * kMinWork) {
     int64_t& longer = rows >= columns ? rows : columns;
     longer = round_up(ceil_div(longer, 2), 16);
   }

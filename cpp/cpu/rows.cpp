@@ -101,16 +101,16 @@ class RowRun {
 
   typename RowLoop<T>::Arrays tiled_arrays() const {
     const ArrayView& x = call_.x;
-    typename RowLoop<T>::Arrays arrays{layout_.number(x), {}, {}, {}};
-    if (call_.other) arrays.other = layout_.number(*call_.other);
-    if (call_.out) arrays.out = layout_.number(*call_.out);
+    typename RowLoop<T>::Arrays arrays{layout_.flattened(x), {}, {}, {}};
+    if (call_.other) arrays.other = layout_.flattened(*call_.other);
+    if (call_.out) arrays.out = layout_.flattened(*call_.out);
     if (call_.weights && kernel_.traits.has_weights) {
       int64_t strides[kMaxRank] = {};
       for (int axis = x.rank() - call_.row_rank; axis < x.rank(); ++axis) {
         strides[axis] = sizeof(T) * x.size_of_axes(axis + 1, x.rank());
       }
       arrays.weights =
-          layout_.number({weights_[0], kTypeOf<T>, x.shape, {strides, x.shape.size()}});
+          layout_.flattened({weights_[0], kTypeOf<T>, x.shape, {strides, x.shape.size()}});
     }
     return arrays;
   }

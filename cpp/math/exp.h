@@ -78,11 +78,11 @@ NL_INLINE Exponential<V> exponential_of_product(V a, V b) {
 template <class V>
 NL_INLINE V exp(V t, double high = kExpLimit<V>) {
   if constexpr (V::has_exponent_instructions) {
-    // One comparison stands for the lower cut, and for the one in Scaled::value().
+    // One comparison stands for the lower clamp, and for the one in Scaled::value().
     constexpr double kLowest = -(V::max_exponent + V::fraction_bits) * std::numbers::ln2;
     return exponential(min(t, high)).scaled().value_unless_below(t, kLowest);
   } else {
-    return exponential(cut(t, -kExpLimit<V>, high)).scaled().value();
+    return exponential(clamp_tails(t, -kExpLimit<V>, high)).scaled().value();
   }
 }
 
@@ -111,12 +111,12 @@ NL_INLINE V exp_nonpositive(V t) {
 
 /// factor e^t for a factor other than 0 and t <= 0, and anything for another t.
 template <class V>
-NL_INLINE V times_decay(Scaled<V> factor, V t) {
+NL_INLINE V times_exp(Scaled<V> factor, V t) {
   V lowest = (kVanishingExponent<V> - factor.exponent) * std::numbers::ln2;
   if constexpr (V::has_exponent_instructions) {
     return (exponential(t).scaled() * factor).value_unless_below(t, lowest);
   } else {
-    return (exponential(cut(t, lowest, 0)).scaled() * factor).value();
+    return (exponential(clamp_tails(t, lowest, 0)).scaled() * factor).value();
   }
 }
 

@@ -20,9 +20,9 @@ struct Gain {
     return twice;
   }
 
-  /// What to multiply by |mantissa| to get |gain x|, cut off where that is past `limit`.
+  /// What to multiply by |mantissa| to get |gain x|, clamped where that is past `limit`.
   NL_INLINE V cofactor(V x, double limit) const {
-    return cut_above(ldexp(abs(x), max(parts.exponent, -kLdexpReach<V>)), limit / 0.75);
+    return clamp_high_tail(ldexp(abs(x), max(parts.exponent, -kLdexpReach<V>)), limit / 0.75);
   }
   /// Where e^|gain x|, the gain and x are all moderate.
   NL_INLINE MaskOf<V> moderate(V x) const {
@@ -35,14 +35,14 @@ struct Gain {
 
 template <class V>
 struct Logistic {
-  /// |t|, rounded and cut off.
+  /// |t|, rounded and clamped.
   V distance;
   Exponential<V> tail;
   V e;
 
   /// At |t| = distance. The results' exponents suit Scaled::value().
   static NL_INLINE Logistic at(V distance) {
-    V t = cut_below(-distance, -kExpLimit<V>);
+    V t = clamp_low_tail(-distance, -kExpLimit<V>);
     Exponential<V> tail = exponential(t);
     return {-t, tail, tail.scaled().value()};
   }
@@ -81,8 +81,8 @@ struct Logistic {
   }
 };
 
-/// s(t) = u / (1 + u) for u = e^t, with t cut off at kNegligibleExp. This form needs no selection,
-/// and is exactly 1 at the cut.
+/// s(t) = u / (1 + u) for u = e^t, with t clamped at kNegligibleExp. This form needs no selection,
+/// and is exactly 1 there.
 template <class V>
 NL_INLINE Scaled<V> logistic_of(const Exponential<V>& u) {
   return {u.mantissa() / (1 + u.scaled().value()), u.n};
@@ -90,7 +90,7 @@ NL_INLINE Scaled<V> logistic_of(const Exponential<V>& u) {
 
 template <class V>
 NL_INLINE Exponential<V> capped_exponential(V t) {
-  return exponential(cut(t, -kExpLimit<V>, kNegligibleExp<V>));
+  return exponential(clamp_tails(t, -kExpLimit<V>, kNegligibleExp<V>));
 }
 
 template <class V>
@@ -106,7 +106,7 @@ NL_INLINE V tanh_of_magnitude(V x) {
     return fitted<kTanh>(max(minus_abs(x), kTanh.low));
   } else {
     V a = abs(x);
-    V grown = expm1(cut_above(a + a, kNegligibleExp<V>));
+    V grown = expm1(clamp_high_tail(a + a, kNegligibleExp<V>));
     return grown / (grown + 2);
   }
 }

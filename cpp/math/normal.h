@@ -7,7 +7,7 @@ namespace nonlin::NL_ISA {
 
 template <class V>
 struct NormalTail {
-  /// |x|, cut off where everything here is zero.
+  /// |x|, clamped where everything here is zero.
   V a;
   V minus_half_a;
   /// 1 / erfcx(a / sqrt(2)). It comes first, so that the bell is worked out during its latency.
@@ -16,7 +16,7 @@ struct NormalTail {
   Exponential<V> bell;
 
   NL_INLINE explicit NormalTail(V x)
-      : a(cut_above(abs(x), kNormalLimit<V>)),
+      : a(clamp_high_tail(abs(x), kNormalLimit<V>)),
         minus_half_a(-0.5 * a),
         divisor(inverse_mills(a)),
         bell(exponential_of_product(a, minus_half_a)) {}

@@ -36,7 +36,7 @@ NL_INLINE V fitted(V t) {
   return piece_polynomial<kFit>(piece, t - piece.look_up(kFit.centres));
 }
 
-/// f(x), which is `general()` and also `finish(t, fitted(t))` for t = `argument` cut off to the
+/// f(x), which is `general()` and also `finish(t, fitted(t))` for t = `argument` clamped to the
 /// fit's range. Lanes whose x is below that range get the first, and the others the second,
 /// whatever their neighbours hold. A NaN is passed through.
 template <const auto& kFit, class V, class Finish, class General>

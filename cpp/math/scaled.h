@@ -64,7 +64,7 @@ struct Scaled {
       return value();
     } else {
       // Any lower, and the product on the way would be subnormal, which is slow.
-      return ldexp(mantissa, cut(exponent, kVanishingExponent<V> - 30, kLdexpReach<V>));
+      return ldexp(mantissa, clamp_tails(exponent, kVanishingExponent<V> - 30, kLdexpReach<V>));
     }
   }
 

@@ -49,10 +49,10 @@ struct Elu {
   NL_INLINE explicit Elu(const Params& p) : Elu(p[0], 1) {}
 
   NL_INLINE V value(V x) const {
-    return select(x > 0, slope * x, alpha * expm1(cut(x, -kNegligibleExp<V>, 0)));
+    return select(x > 0, slope * x, alpha * expm1(clamp_tails(x, -kNegligibleExp<V>, 0)));
   }
   NL_INLINE V first(V x) const { return select(x > 0, slope, second(x)); }
-  NL_INLINE V second(V x) const { return times_decay(scaled_alpha, x); }
+  NL_INLINE V second(V x) const { return times_exp(scaled_alpha, x); }
   NL_INLINE MaskOf<V> straight(V x) const { return x > 0; }
   NL_INLINE MaskOf<V> moderate(V x) const {
     return abs(x) <= moderate_reach(scaled_alpha, kModerateExp);

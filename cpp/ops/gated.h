@@ -74,22 +74,23 @@ struct GeluTanh {
   static constexpr double kLinear = kGeluLinearHigh<V> + kGeluLinearLow<V>;
   static constexpr double kCubic = kGeluCubicHigh<V> + kGeluCubicLow<V>;
   /// Below the first the gate is 0, and above the second it is 1.
-  static constexpr double kShut = V::is_single ? -12 : -23, kOpen = V::is_single ? 5.5 : 7.5;
+  static constexpr double kGateIsZero = V::is_single ? -12 : -23,
+                          kGateIsOne = V::is_single ? 5.5 : 7.5;
 
   NL_INLINE V value(V x) const {
     return gated_value<kGeluTanhGate>(x, [&] NL_LAMBDA {
-      V above = cut_below(x, kShut);
-      return (logistic_of(exp_of_t(min(above, kOpen))) * above).value();
+      V above = clamp_low_tail(x, kGateIsZero);
+      return (logistic_of(exp_of_t(min(above, kGateIsOne))) * above).value();
     });
   }
   NL_INLINE V first(V x) const {
     return gated_slope<kGeluTanhSlope>(x, [&] NL_LAMBDA {
-      V a = cut_above(abs(x), -kShut);
+      V a = clamp_high_tail(abs(x), -kGateIsZero);
       return logistic_gate_slope(a * rate(a), Logistic<V>::of(exp_of_t(-a))).value();
     });
   }
   NL_INLINE V second(V x) const {
-    V a = min(abs(x), -kShut);
+    V a = min(abs(x), -kGateIsZero);
     auto gate = Logistic<V>::of(exp_of_t(-a));
     V rising = fma(a * a, 12 * kCubic, 2 * kLinear);
     return (gate.slope() * fma(-(a * rate(a)), rate(a) * gate.half_tanh(), rising)).value();
@@ -115,7 +116,7 @@ template <class V>
 struct Silu {
   static constexpr bool handles_nan = true;
   NL_INLINE V value(V x) const {
-    return (logistic_of(capped_exponential(x)) * cut_below(x, -kExpLimit<V>)).value();
+    return (logistic_of(capped_exponential(x)) * clamp_low_tail(x, -kExpLimit<V>)).value();
   }
   NL_INLINE V first(V x) const {
     return gated_slope<kSiluSlope>(x, [&] NL_LAMBDA {
@@ -190,10 +191,10 @@ struct Mish {
     V part = fma(e, e, select(negative, e, 0));
     V share = part / (part + (e + select(negative, V(2), 0.5)));
     V lead = select(negative, logistic.tail.times(-logistic.distance).value(), x);
-    return fma(-cut_above(lead, V::largest), share, lead);
+    return fma(-clamp_high_tail(lead, V::largest), share, lead);
   }
   static NL_INLINE V general_first(V x) {
-    V t = min(cut_below(x, -kExpLimit<V>), kNegligibleExp<V> + 2);
+    V t = min(clamp_low_tail(x, -kExpLimit<V>), kNegligibleExp<V> + 2);
     Exponential<V> growth = exponential(t);
     V u = growth.scaled().value();
     V divisor = fma(u, u + 2, 2);

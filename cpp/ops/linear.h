@@ -12,8 +12,10 @@ struct Slope {
 
   NL_INLINE explicit Slope(double slope)
       : factor(slope), bound(select(factor == 0, V(V::largest), V::infinity)) {}
-  NL_INLINE V times(V x) const { return factor * cut(x, -bound, bound); }
-  NL_INLINE V times_plus(V x, V offset) const { return fma(factor, cut(x, -bound, bound), offset); }
+  NL_INLINE V times(V x) const { return factor * clamp_tails(x, -bound, bound); }
+  NL_INLINE V times_plus(V x, V offset) const {
+    return fma(factor, clamp_tails(x, -bound, bound), offset);
+  }
 };
 
 /// Max error of identity: exact.

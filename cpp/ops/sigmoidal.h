@@ -70,7 +70,7 @@ struct ScaledTanh {
     if constexpr (V::has_lookup) {
       return b * tanh_of_magnitude(t);
     } else {
-      V decayed = expm1(cut_below(2 * minus_abs(t), -kNegligibleExp<V>));
+      V decayed = expm1(clamp_low_tail(2 * minus_abs(t), -kNegligibleExp<V>));
       V tanh = decayed / (-2 - decayed);
       // Both a and b add a rounding to those of tanh, so the quotient's two are taken back.
       V excess = fma(tanh, decayed, fma(tanh, 2, decayed));

@@ -138,12 +138,16 @@ struct Lanes {
   friend NL_INLINE Lanes max(Lanes x, Lanes bound) { return of(Isa::max(x.r[I], bound.r[I])...); }
   friend NL_INLINE Lanes clamp(Lanes x, Lanes low, Lanes high) { return min(max(x, low), high); }
   /// As max, min and clamp, for bounds that change no result and only keep the extremes away.
-  friend NL_INLINE Lanes cut_below(Lanes x, Lanes low) { return is_moderate ? x : max(x, low); }
-  friend NL_INLINE Lanes cut_above(Lanes x, Lanes high) { return is_moderate ? x : min(x, high); }
-  friend NL_INLINE Lanes cut(Lanes x, Lanes low, Lanes high) {
-    return cut_above(cut_below(x, low), high);
+  friend NL_INLINE Lanes clamp_low_tail(Lanes x, Lanes low) {
+    return is_moderate ? x : max(x, low);
   }
-  friend NL_INLINE Lanes clamp_to_finite(Lanes x) { return cut(x, -largest, largest); }
+  friend NL_INLINE Lanes clamp_high_tail(Lanes x, Lanes high) {
+    return is_moderate ? x : min(x, high);
+  }
+  friend NL_INLINE Lanes clamp_tails(Lanes x, Lanes low, Lanes high) {
+    return clamp_high_tail(clamp_low_tail(x, low), high);
+  }
+  friend NL_INLINE Lanes clamp_to_finite(Lanes x) { return clamp_tails(x, -largest, largest); }
 
   friend NL_INLINE Mask operator<(Lanes a, Lanes b) { return {{Isa::less(a.r[I], b.r[I])...}}; }
   friend NL_INLINE Mask operator<=(Lanes a, Lanes b) {

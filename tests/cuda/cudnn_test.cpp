@@ -17,9 +17,9 @@ TEST_P(Cudnn, Activations) {
   const Shape shape = {3, 5, 7};
   Values values = uniform(105, -3, 3);
   values[0] = 0, values[1] = 1.5;
-  for (Lie lie : kLies) {
-    const Array x(dtype, shape, lie, values), y(dtype, shape, lie),
-        dy(dtype, {7}, lie, uniform(7, 1, 2));
+  for (Placement placement : kPlacements) {
+    const Array x(dtype, shape, placement, values), y(dtype, shape, placement),
+        dy(dtype, {7}, placement, uniform(7, 1, 2));
     for (std::string name : {"sigmoid", "tanh", "relu", "relu6", "elu", "swish", "silu"}) {
       const ElementwiseOp op = op_named(name, 1.5);
       apply(cpu::backend(), op, Pass::forward, {x}, y);
@@ -31,7 +31,8 @@ TEST_P(Cudnn, Activations) {
         };
         // The backward from x goes through a y that is rounded to the array's type.
         const double least = pass == Pass::first && is_half(dtype) ? 0x1p14 : 1;
-        EXPECT_TRUE(like_cpu(cudnn(), dtype, shape, lie, 16, least, run)) << name << int(pass);
+        EXPECT_TRUE(like_cpu(cudnn(), dtype, shape, placement, 16, least, run))
+            << name << int(pass);
       }
     }
   }
@@ -40,18 +41,21 @@ TEST_P(Cudnn, Activations) {
 TEST_P(Cudnn, SoftmaxAndLrn) {
   const double lowest_k = dtype == DType::float64 ? 1e-5 : 1e-5f;
   const Shape shape = {3, 6, 4};
-  for (Lie lie : kLies) {
-    const Array x(dtype, shape, lie, uniform(72, -2, 0)),
-        dy(dtype, shape, lie, uniform(72, 0, 1, 1));
+  for (Placement placement : kPlacements) {
+    const Array x(dtype, shape, placement, uniform(72, -2, 0)),
+        dy(dtype, shape, placement, uniform(72, 0, 1, 1));
     for (const OptionalView& gradient : {OptionalView(), OptionalView(dy)}) {
       for (int rank : {1, 2}) {
-        EXPECT_TRUE(like_cpu(cudnn(), dtype, shape, lie, 16, 8, [&](auto& backend, auto& out) {
-          backend.rows(softmax_call(rank == 1, false, rank, x, gradient, out));
-        }));
+        EXPECT_TRUE(
+            like_cpu(cudnn(), dtype, shape, placement, 16, 8, [&](auto& backend, auto& out) {
+              backend.rows(softmax_call(rank == 1, false, rank, x, gradient, out));
+            }));
         const double least = gradient && is_half(dtype) ? 0x1p14 : 1;
-        EXPECT_TRUE(like_cpu(cudnn(), dtype, shape, lie, 16, least, [&](auto& backend, auto& out) {
-          backend.lrn({rank, 1, 1, rank, rank == 1 ? lowest_k : 2, 0.5, 0.75, x, gradient, out});
-        }));
+        EXPECT_TRUE(
+            like_cpu(cudnn(), dtype, shape, placement, 16, least, [&](auto& backend, auto& out) {
+              backend.lrn(
+                  {rank, 1, 1, rank, rank == 1 ? lowest_k : 2, 0.5, 0.75, x, gradient, out});
+            }));
       }
     }
   }
@@ -59,8 +63,8 @@ TEST_P(Cudnn, SoftmaxAndLrn) {
 
 TEST(CudnnLayouts, DenseArraysInAnyOrderAreNotCopied) {
   const Shape shape = {3, 6, 4};
-  const Array x(DType::float32, shape, Lie::transposed, Values(72, 1));
-  const Array y(DType::float32, shape, Lie::transposed);
+  const Array x(DType::float32, shape, Placement::transposed, Values(72, 1));
+  const Array y(DType::float32, shape, Placement::transposed);
   simulation::take_log();
   cudnn().rows(softmax_call(false, false, 1, x, {}, y));
   apply(cudnn(), op_named("tanh"), Pass::forward, {x}, y);

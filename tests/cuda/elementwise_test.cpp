@@ -15,14 +15,15 @@ Values awkward_values(int64_t count) {
 
 TEST_P(GpuElementwise, EveryPassAgreesWithTheCpuAndBothKernelsGiveTheSameBits) {
   const Shape shape = {520};
-  const Array x(dtype, shape, Lie::packed, awkward_values(520));
-  const Array dy(dtype, shape, Lie::packed, uniform(520, -2, 2, 1));
+  const Array x(dtype, shape, Placement::packed, awkward_values(520));
+  const Array dy(dtype, shape, Placement::packed, uniform(520, -2, 2, 1));
   int passes = 0;
   for (int index = 0; index < kOpCount; ++index) {
     const ElementwiseOp op{index, {{0.75, 1.5, 0.25}, 0, 0}};
     for (int number = 0; number < kPassCount; ++number) {
       SCOPED_TRACE(kOpNames[index] + std::to_string(number));
-      const Array wanted(dtype, shape), dense(dtype, shape), general(dtype, shape, Lie::scattered);
+      const Array wanted(dtype, shape), dense(dtype, shape),
+          general(dtype, shape, Placement::scattered);
       const auto run = [&](const Backend& backend, const Array& out) {
         apply(backend, op, Pass(number), {x, dy, dy}, out);
       };
@@ -45,30 +46,30 @@ TEST_P(GpuElementwise, EveryPassAgreesWithTheCpuAndBothKernelsGiveTheSameBits) {
 TEST_P(GpuElementwise, RaggedSizesInEveryLayoutAndInPlace) {
   const ElementwiseOp op = op_named("leaky_relu", 0.5);
   for (const Shape& shape : {Shape{}, {0, 3}, {1}, {8}, {1031}, {4104}, {16391}, {5, 7, 9}}) {
-    for (Lie lie : kLies) {
+    for (Placement placement : kPlacements) {
       const Values values = uniform(size_of(shape), -4, 4);
-      const Array x(dtype, shape, lie, values), dy(dtype, shape, Lie::packed, values);
+      const Array x(dtype, shape, placement, values), dy(dtype, shape, Placement::packed, values);
       const auto run = [&](const Backend& backend, const Array& out) {
         apply(backend, op, Pass::first, {x, dy}, out);
         apply(backend, op, Pass::forward, {out}, out);
       };
-      EXPECT_TRUE(like_cpu(gpu(), dtype, shape, lie, 0, 0, run));
+      EXPECT_TRUE(like_cpu(gpu(), dtype, shape, placement, 0, 0, run));
     }
   }
 }
 
 TEST_P(GpuElementwise, BroadcastAndNarrowerOperands) {
   const Shape shape = {6, 5, 16};
-  const Array x(dtype, shape, Lie::packed, uniform(480, -4, 4));
+  const Array x(dtype, shape, Placement::packed, uniform(480, -4, 4));
   for (const Shape& part : {Shape{}, {16}, {5, 1}, {6, 1, 16}, shape}) {
     for (int number = 0; number <= int(DType::uint64); ++number) {
       if (compute_type(DType(number)) > compute_type(dtype)) continue;
-      const Array other(DType(number), part, Lie::packed, integers(size_of(part), -100, 100));
+      const Array other(DType(number), part, Placement::packed, integers(size_of(part), -100, 100));
       const auto run = [&](const Backend& backend, const Array& out) {
         apply(backend, op_named("subtract"), Pass::binary, {other, x}, out);
         apply(backend, op_named("multiply"), Pass::binary, {out, other}, out);
       };
-      EXPECT_TRUE(like_cpu(gpu(), dtype, shape, Lie::packed, 0, 0, run));
+      EXPECT_TRUE(like_cpu(gpu(), dtype, shape, Placement::packed, 0, 0, run));
     }
   }
 }
@@ -76,16 +77,17 @@ TEST_P(GpuElementwise, BroadcastAndNarrowerOperands) {
 TEST_P(GpuElementwise, MoreAxesThanAKernelTakes) {
   Shape shape(kMaxRank, 1);
   for (int axis = 0; axis < kMaxRank; axis += 7) shape[axis] = 2;
-  const Array x(dtype, shape, Lie::transposed, uniform(size_of(shape), -4, 4));
-  EXPECT_TRUE(like_cpu(gpu(), dtype, shape, Lie::scattered, 0, 0, [&](auto& backend, auto& out) {
-    apply(backend, op_named("abs"), Pass::forward, {x}, out);
-  }));
+  const Array x(dtype, shape, Placement::transposed, uniform(size_of(shape), -4, 4));
+  EXPECT_TRUE(like_cpu(
+      gpu(), dtype, shape, Placement::scattered, 0, 0,
+      [&](auto& backend, auto& out) { apply(backend, op_named("abs"), Pass::forward, {x}, out); }));
 }
 
 TEST_P(GpuElementwise, AClampIsFlatAtItsOwnResults) {
   for (const char* name : {"relu6", "soft_relu"}) {
     const ElementwiseOp op = op_named(name, double(2.3f));
-    const Array x(dtype, {3}, Lie::packed, {-9, 1, 9}), one(dtype, {}, Lie::packed, {1});
+    const Array x(dtype, {3}, Placement::packed, {-9, 1, 9}),
+        one(dtype, {}, Placement::packed, {1});
     const Array y(dtype, {3}), dx(DType::float64, {3});
     apply(gpu(), op, Pass::forward, {x}, y);
     apply(gpu(), op, Pass::first_from_y, {y, one}, dx);
@@ -107,9 +109,9 @@ TEST_P(GpuElementwise, AConstantReadsNothing) {
 
 TEST_P(GpuElementwise, AChainHasTheBitsOfItsLinksInOneLaunch) {
   const Shape shape = {37, 29};
-  const Array x(dtype, shape, Lie::transposed, awkward_values(size_of(shape)));
-  const Array bias(DType::float16, {29}, Lie::packed, uniform(29, -1, 1));
-  const Array fused(dtype, shape), midway(dtype, shape, Lie::scattered), apart(dtype, shape);
+  const Array x(dtype, shape, Placement::transposed, awkward_values(size_of(shape)));
+  const Array bias(DType::float16, {29}, Placement::packed, uniform(29, -1, 1));
+  const Array fused(dtype, shape), midway(dtype, shape, Placement::scattered), apart(dtype, shape);
   const Link links[] = {{{op_named("add"), Pass::binary}, {x, bias}},
                         {{op_named("gelu"), Pass::forward}, {}, midway},
                         {{op_named("soft_relu", 2), Pass::forward}, {}},
@@ -132,11 +134,11 @@ TEST_P(GpuElementwise, AChainHasTheBitsOfItsLinksInOneLaunch) {
 TEST_P(GpuElementwise, CopiesFromEveryTypeAndLayout) {
   const Shape shape = {3, 17, 11};
   for (int number = 0; number <= int(DType::uint64); ++number) {
-    for (Lie lie : kLies) {
-      const Array from(DType(number), {17, 11}, lie, uniform(187, -3000, 3000));
+    for (Placement placement : kPlacements) {
+      const Array from(DType(number), {17, 11}, placement, uniform(187, -3000, 3000));
       const auto run = [&](const Backend& backend, const Array& to) { backend.copy(from, to); };
-      EXPECT_TRUE(like_cpu(gpu(), dtype, shape, Lie::transposed, 0, 0, run));
-      EXPECT_TRUE(like_cpu(gpu(), DType(number), {17, 11}, Lie::packed, 0, 0, run));
+      EXPECT_TRUE(like_cpu(gpu(), dtype, shape, Placement::transposed, 0, 0, run));
+      EXPECT_TRUE(like_cpu(gpu(), DType(number), {17, 11}, Placement::packed, 0, 0, run));
     }
   }
 }
@@ -144,7 +146,7 @@ TEST_P(GpuElementwise, CopiesFromEveryTypeAndLayout) {
 TEST(GpuCopy, RoundsOnce) {
   // Each is just past a tie, by less than float32 or float64 can hold.
   const Array to(DType::bfloat16, {});
-  gpu().copy(Array(DType::float64, {}, Lie::packed, {1 + 0x1p-8 + 0x1p-40}), to);
+  gpu().copy(Array(DType::float64, {}, Placement::packed, {1 + 0x1p-8 + 0x1p-40}), to);
   EXPECT_TRUE(agree(to, {1 + 0x1p-7}));
   for (int64_t sign : {1, -1}) {
     int64_t integer = sign * ((int64_t{257} << 52) + 1);
@@ -154,7 +156,7 @@ TEST(GpuCopy, RoundsOnce) {
 }
 
 TEST(GpuRefusals, MisalignedAndMismatchedArraysLeaveTheOutputAlone) {
-  const Array x(DType::float32, {9}), out(DType::float32, {8}, Lie::packed, Values(8, 5));
+  const Array x(DType::float32, {9}), out(DType::float32, {8}, Placement::packed, Values(8, 5));
   ArrayView odd = out;
   odd.data = static_cast<char*>(ArrayView(x).data) + 1;
   const auto run = [&](ArrayView input) {

@@ -10,18 +10,18 @@ struct Case {
   int axis, rank;
   int64_t before, after;
   double k = 1, gain = 0.25, beta = 0.75;
-  Lie lie = Lie::packed;
+  Placement placement = Placement::packed;
 };
 
 void check(DType dtype, const Case& each, const Values& values) {
-  const Array x(dtype, each.shape, each.lie, values);
-  const Array dy(dtype, each.shape, Lie::packed, uniform(values.size(), -1, 1, 1));
+  const Array x(dtype, each.shape, each.placement, values);
+  const Array dy(dtype, each.shape, Placement::packed, uniform(values.size(), -1, 1, 1));
   for (const OptionalView& gradient : {OptionalView(), OptionalView(dy)}) {
     const auto run = [&](const Backend& backend, const Array& out) {
       backend.lrn({each.axis, each.rank, each.before, each.after, each.k, each.gain, each.beta, x,
                    gradient, out});
     };
-    EXPECT_TRUE(like_cpu(gpu(), dtype, each.shape, each.lie, 16, gradient ? 1 : 0, run))
+    EXPECT_TRUE(like_cpu(gpu(), dtype, each.shape, each.placement, 16, gradient ? 1 : 0, run))
         << (gradient ? " backward, " : " forward, ") << each.before;
   }
 }
@@ -33,11 +33,11 @@ TEST_P(GpuLrn, EveryShapeOfTileAndTheWindowsThatFitNone) {
       {{2, 70, 131}, 1, 1, 2, 2},
       {{1, 3, 2500}, 1, 1, 1, 2, 2, 1, 0.5},
       {{2, 40, 33}, 1, 1, 15, 0, 1, 0.125, 1},
-      {{2, 9, 35}, 1, 1, 0, 0, 1, 1, -0.375, Lie::scattered},
+      {{2, 9, 35}, 1, 1, 0, 0, 1, 1, -0.375, Placement::scattered},
       // Along them.
       {{150, 37}, 1, 1, 2, 2},
       {{9001}, 0, 1, 0, 3},
-      {{3, 400, 13}, 1, 1, 4, 1, 1, 0.25, 0.75, Lie::transposed},
+      {{3, 400, 13}, 1, 1, 4, 1, 1, 0.25, 0.75, Placement::transposed},
       // Square windows, with the channels first and last.
       {{1, 2, 75, 139}, 2, 2, 1, 1},
       {{2, 11, 50, 7}, 1, 2, 1, 2},
@@ -67,7 +67,7 @@ TEST_P(GpuLrn, AWildElementTouchesOnlyItsWindows) {
 
 TEST(GpuLrnDigits, SubnormalSquaresKeepThem) {
   const Values values = uniform(64, 0x1p-66, 0x1p-65);
-  const Array x(DType::float32, {64}, Lie::packed, values), y(DType::float32, {64});
+  const Array x(DType::float32, {64}, Placement::packed, values), y(DType::float32, {64});
   const Array exact(DType::float64, {64});
   for (double gain : {2.0, 0x1p40}) {
     gpu().lrn({0, 1, 8, 7, 0, gain, 1, x, {}, y});

@@ -24,25 +24,25 @@ void row_major_gemm(int, int on_a, int on_b, int m, int n, int k, T, const T* a,
 
 const bool kHasBlas = (cpu::use_blas(row_major_gemm<float>, row_major_gemm<double>), true);
 
-Array small_integers(DType dtype, const Shape& shape, Lie lie, unsigned seed) {
-  return Array(dtype, shape, lie, integers(size_of(shape), -2, 2, seed));
+Array small_integers(DType dtype, const Shape& shape, Placement placement, unsigned seed) {
+  return Array(dtype, shape, placement, integers(size_of(shape), -2, 2, seed));
 }
 
 struct Case {
   int64_t batch, m, n, k;
-  Lie lie = Lie::packed;
+  Placement placement = Placement::packed;
   bool accumulates = false;
   std::optional<Pass> derivative = {};
 };
 
 /// y, dx1, dx2, dweight and dbias.
 std::vector<Array> run_layer(const Backend& backend, DType dtype, const Case& each) {
-  const auto [batch, m, n, k, lie, accumulates, derivative] = each;
+  const auto [batch, m, n, k, placement, accumulates, derivative] = each;
   const Shape shapes[] = {{batch, k}, {batch, m}, {batch, n}, {k, m, n}, {k}};
   std::vector<Array> in, out;
   for (const Shape& shape : shapes) {
-    in.push_back(small_integers(dtype, shape, lie, in.size()));
-    out.push_back(small_integers(dtype, shape, lie, 9));
+    in.push_back(small_integers(dtype, shape, placement, in.size()));
+    out.push_back(small_integers(dtype, shape, placement, 9));
   }
   const auto kernel = [&](Pass pass) {
     return each.derivative ? std::optional(Kernel{op_named("relu6", 3), pass}) : std::nullopt;
@@ -65,9 +65,9 @@ void check(DType dtype, const Case& each) {
 
 TEST_P(GpuProducts, Bilinear) {
   const Case cases[] = {{1, 1, 1, 1},
-                        {4, 3, 5, 7, Lie::scattered, true, Pass::first},
-                        {33, 130, 2, 9, Lie::transposed, false, Pass::first_from_y},
-                        {20, 9, 17, 3, Lie::packed, true, Pass::forward},
+                        {4, 3, 5, 7, Placement::scattered, true, Pass::first},
+                        {33, 130, 2, 9, Placement::transposed, false, Pass::first_from_y},
+                        {20, 9, 17, 3, Placement::packed, true, Pass::forward},
                         {0, 3, 4, 2},
                         {5, 0, 4, 2},
                         {6, 3, 0, 2},
@@ -77,22 +77,22 @@ TEST_P(GpuProducts, Bilinear) {
 
 TEST(GpuBilinear, SeveralChunksOfTheBatch) {
   simulation::take_peak_bytes();
-  check(DType::float64, {180000, 1, 1, 2, Lie::transposed, true, Pass::first});
+  check(DType::float64, {180000, 1, 1, 2, Placement::transposed, true, Pass::first});
   EXPECT_LT(simulation::take_peak_bytes(), 24u << 20);
 }
 
 TEST(GpuBilinear, SeveralTilesAndSlabsOfTheWeight) {
-  check(DType::bfloat16, {2, 1000, 790, 2, Lie::packed, true, Pass::first});
+  check(DType::bfloat16, {2, 1000, 790, 2, Placement::packed, true, Pass::first});
 }
 
 TEST_P(GpuProducts, Matmul) {
   for (const auto& [m, k, n] : {std::array<int64_t, 3>{5, 7, 3}, {1, 9, 1}, {4, 1, 6}, {3, 0, 2}}) {
-    for (Lie left : kLies) {
-      for (Lie right : kLies) {
+    for (Placement left : kPlacements) {
+      for (Placement right : kPlacements) {
         const Array a = small_integers(dtype, {m, k}, left, 1);
         const Array b = small_integers(left == right ? DType::float16 : dtype, {k, n}, right, 2);
         const auto run = [&](auto& backend, auto& out) { backend.matmul({a, b, out}); };
-        EXPECT_TRUE(like_cpu(gpu(), dtype, {m, n}, Lie::packed, 0, 0, run));
+        EXPECT_TRUE(like_cpu(gpu(), dtype, {m, n}, Placement::packed, 0, 0, run));
       }
     }
   }

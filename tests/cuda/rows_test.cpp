@@ -8,45 +8,46 @@ NL_FOR_EVERY_TYPE(GpuRows);
 
 struct Case {
   Shape shape;
-  Lie lie;
+  Placement placement;
   int row_rank = 1;
 };
 
 const Case kCases[] = {
     // Part of a warp, a warp and a block hold the row, in packs and then element by element.
-    {{70, 8}, Lie::packed},
-    {{19, 128}, Lie::packed},
-    {{5, 1024}, Lie::packed},
-    {{2, 3080}, Lie::packed},
-    {{1, 32768}, Lie::packed},
-    {{131, 1}, Lie::packed},
-    {{45, 19}, Lie::packed},
-    {{3, 1024}, Lie::shifted},
-    {{2, 2051}, Lie::packed},
-    {{2, 3, 77}, Lie::scattered},
+    {{70, 8}, Placement::packed},
+    {{19, 128}, Placement::packed},
+    {{5, 1024}, Placement::packed},
+    {{2, 3080}, Placement::packed},
+    {{1, 32768}, Placement::packed},
+    {{131, 1}, Placement::packed},
+    {{45, 19}, Placement::packed},
+    {{3, 1024}, Placement::shifted},
+    {{2, 2051}, Placement::packed},
+    {{2, 3, 77}, Placement::scattered},
     // A block reads it again, and then several blocks share it.
-    {{1, 32776}, Lie::packed},
-    {{1, 33001}, Lie::packed},
-    {{1, 262152}, Lie::packed},
+    {{1, 32776}, Placement::packed},
+    {{1, 33001}, Placement::packed},
+    {{1, 262152}, Placement::packed},
     // The same three with the rows side by side, and with too few of them for that.
-    {{37, 3}, Lie::transposed},
-    {{33, 250}, Lie::transposed},
-    {{9, 1030}, Lie::transposed},
-    {{8, 8200}, Lie::transposed},
-    {{3, 500}, Lie::transposed},
+    {{37, 3}, Placement::transposed},
+    {{33, 250}, Placement::transposed},
+    {{9, 1030}, Placement::transposed},
+    {{8, 8200}, Placement::transposed},
+    {{3, 500}, Placement::transposed},
     // Empty arrays, rows of several axes, and more axes than a kernel takes.
-    {{0, 5}, Lie::packed},
-    {{4, 0}, Lie::packed},
-    {{3, 5, 41}, Lie::scattered, 2},
-    {{2, 2, 2, 2, 2, 2, 2, 3}, Lie::scattered},
+    {{0, 5}, Placement::packed},
+    {{4, 0}, Placement::packed},
+    {{3, 5, 41}, Placement::scattered, 2},
+    {{2, 2, 2, 2, 2, 2, 2, 3}, Placement::scattered},
 };
 
 Shape rows_of(const Case& each) { return {each.shape.begin(), each.shape.end() - each.row_rank}; }
 
 TEST_P(GpuRows, SoftmaxForwardAndBackward) {
-  for (const auto& [shape, lie, row_rank] : kCases) {
-    const Array x(dtype, shape, lie, uniform(size_of(shape), -4, 4));
-    const Array dy(dtype, shape, lie, uniform(size_of(shape), -1, 1, 1)), y(dtype, shape, lie);
+  for (const auto& [shape, placement, row_rank] : kCases) {
+    const Array x(dtype, shape, placement, uniform(size_of(shape), -4, 4));
+    const Array dy(dtype, shape, placement, uniform(size_of(shape), -1, 1, 1)),
+        y(dtype, shape, placement);
     for (bool log : {false, true}) {
       const auto forward = [&](const Backend& backend, const Array& out) {
         backend.rows(softmax_call(log, false, row_rank, x, {}, out));
@@ -55,10 +56,10 @@ TEST_P(GpuRows, SoftmaxForwardAndBackward) {
         backend.rows(softmax_call(log, false, row_rank, y, dy, out));
       };
       forward(cpu::backend(), y);
-      EXPECT_TRUE(like_cpu(gpu(), dtype, shape, lie, 8, 0, forward)) << log;
+      EXPECT_TRUE(like_cpu(gpu(), dtype, shape, placement, 8, 0, forward)) << log;
       // The terms that cancel are as large as dy, or as a probability.
       const double terms = log ? 2 : 2.0 / shape.back();
-      EXPECT_TRUE(like_cpu(gpu(), dtype, shape, lie, 8, terms, backward)) << log;
+      EXPECT_TRUE(like_cpu(gpu(), dtype, shape, placement, 8, terms, backward)) << log;
     }
   }
 }
@@ -72,8 +73,8 @@ TEST_P(GpuRows, SoftmaxOfSpecialRowsInPlace) {
       values[row * length] = ends[row][0], values[(row + 1) * length - 1] = ends[row][1];
     }
     const Shape shape = {7, length};
-    const Array x(dtype, shape, Lie::packed, values),
-        dy(dtype, shape, Lie::packed, uniform(7 * length, 1, 2));
+    const Array x(dtype, shape, Placement::packed, values),
+        dy(dtype, shape, Placement::packed, uniform(7 * length, 1, 2));
     for (int flags = 0; flags < 8; ++flags) {
       const bool log = flags & 1, safe = flags & 2, is_backward = flags & 4;
       const auto run = [&](const Backend& backend, const Array& out) {
@@ -81,26 +82,26 @@ TEST_P(GpuRows, SoftmaxOfSpecialRowsInPlace) {
         (is_backward ? cpu::backend() : backend).rows(softmax_call(log, safe, 1, out, {}, out));
         if (is_backward) backend.rows(softmax_call(log, safe, 1, out, dy, out));
       };
-      EXPECT_TRUE(like_cpu(gpu(), dtype, shape, Lie::packed, 8, is_backward, run)) << flags;
+      EXPECT_TRUE(like_cpu(gpu(), dtype, shape, Placement::packed, 8, is_backward, run)) << flags;
     }
   }
 }
 
 TEST_P(GpuRows, SoftmaxOfMixedTypesAndABroadcastGradient) {
   const Shape shape = {5, 300}, still = {0, 0};
-  const Array y(DType::float16, shape, Lie::packed, uniform(1500, 0, 0.01));
-  const Array one(DType::bfloat16, {}, Lie::packed, {1.5});
+  const Array y(DType::float16, shape, Placement::packed, uniform(1500, 0, 0.01));
+  const Array one(DType::bfloat16, {}, Placement::packed, {1.5});
   const ArrayView dy{ArrayView(one).data, DType::bfloat16, shape, still};
   EXPECT_TRUE(like_cpu(
-      gpu(), dtype, shape, Lie::transposed, 16, 0.01,
+      gpu(), dtype, shape, Placement::transposed, 16, 0.01,
       [&](auto& backend, auto& out) { backend.rows(softmax_call(false, false, 1, y, dy, out)); }));
 }
 
 TEST_P(GpuRows, ARowsBitsDoNotDependOnTheOthers) {
   for (int64_t length : {24, 333, 2048}) {
     const Values values = uniform(9 * length, -4, 4);
-    const Array all(dtype, {9, length}, Lie::packed, values);
-    const Array last(dtype, {length}, Lie::packed, {values.end() - length, values.end()});
+    const Array all(dtype, {9, length}, Placement::packed, values);
+    const Array last(dtype, {length}, Placement::packed, {values.end() - length, values.end()});
     gpu().rows(softmax_call(false, false, 1, all, {}, all));
     gpu().rows(softmax_call(false, false, 1, last, {}, last));
     const Values together = all.values();
@@ -110,9 +111,9 @@ TEST_P(GpuRows, ARowsBitsDoNotDependOnTheOthers) {
 
 TEST_P(GpuRows, Sums) {
   for (const Case& each : kCases) {
-    const Array x(dtype, each.shape, each.lie, uniform(size_of(each.shape), 0, 0.4));
+    const Array x(dtype, each.shape, each.placement, uniform(size_of(each.shape), 0, 0.4));
     EXPECT_TRUE(like_cpu(
-        gpu(), dtype, rows_of(each), Lie::packed, 4, 0,
+        gpu(), dtype, rows_of(each), Placement::packed, 4, 0,
         [&](auto& backend, auto& out) { backend.rows(sum_call(each.row_rank, 3, x, out)); }));
   }
 }
@@ -126,19 +127,19 @@ struct LossOptions {
 void check_loss(DType dtype, const Case& each, LossOptions options, const Values& logit_values) {
   const Shape rows = rows_of(each), losses = options.reduction == Reduction::none ? rows : Shape{};
   const int classes = int(each.shape.back());
-  const Array logits(dtype, each.shape, each.lie, logit_values);
-  const Array weight(DType::float64, {classes}, Lie::scattered, uniform(classes, 0.5, 1));
-  const Array dloss(DType::float32, losses, Lie::packed, uniform(size_of(losses), 0.5, 1));
+  const Array logits(dtype, each.shape, each.placement, logit_values);
+  const Array weight(DType::float64, {classes}, Placement::scattered, uniform(classes, 0.5, 1));
+  const Array dloss(DType::float32, losses, Placement::packed, uniform(size_of(losses), 0.5, 1));
   const Array target =
       options.has_labels
-          ? Array(DType::int32, rows, each.lie, integers(size_of(rows), -1, classes - 1, 5))
-          : Array(size_of(rows) % 2 ? dtype : DType::float32, each.shape, each.lie,
+          ? Array(DType::int32, rows, each.placement, integers(size_of(rows), -1, classes - 1, 5))
+          : Array(size_of(rows) % 2 ? dtype : DType::float32, each.shape, each.placement,
                   uniform(size_of(each.shape), 0, 2.0 / std::max(classes, 1), 2));
   const auto run = [&](const Backend& backend, const Array& loss, const Array& dlogits) {
     backend.rows(loss_call(logits, target, options.has_weights ? weight : OptionalView(), -1,
                            options.smoothing, options.reduction, loss, dloss, dlogits));
   };
-  const Array loss(dtype, losses), dlogits(dtype, each.shape, each.lie);
+  const Array loss(dtype, losses), dlogits(dtype, each.shape, each.placement);
   const Array wanted_loss(dtype, losses), wanted_dlogits(dtype, each.shape);
   run(gpu(), loss, dlogits);
   run(cpu::backend(), wanted_loss, wanted_dlogits);
@@ -164,17 +165,19 @@ TEST_P(GpuRows, CrossEntropyOfSpecialRows) {
                          0,  kInfinity, -kInfinity, -kInfinity, 0,   20,  20,   0};
   for (bool has_labels : {true, false}) {
     for (double smoothing : {0.0, 1.0}) {
-      check_loss(dtype, {{8, 2}, Lie::packed}, {has_labels, true, smoothing, Reduction::none},
+      check_loss(dtype, {{8, 2}, Placement::packed}, {has_labels, true, smoothing, Reduction::none},
                  logits);
     }
   }
 }
 
 TEST_P(GpuRows, ABadLabelMakesItsRowNanAndIsNoIndex) {
-  const Array logits(dtype, {4, 2}, Lie::packed, Values(8, 0)), one(dtype, {}, Lie::packed, {1});
-  const Array weight(dtype, {2}, Lie::packed, {1, 1}), loss(dtype, {}), dlogits(dtype, {4, 2});
+  const Array logits(dtype, {4, 2}, Placement::packed, Values(8, 0)),
+      one(dtype, {}, Placement::packed, {1});
+  const Array weight(dtype, {2}, Placement::packed, {1, 1}), loss(dtype, {}),
+      dlogits(dtype, {4, 2});
   // The third would be the ignored -100 if it were signed.
-  const Array labels(DType::uint64, {4}, Lie::packed, {2, 1e15, -100, 1});
+  const Array labels(DType::uint64, {4}, Placement::packed, {2, 1e15, -100, 1});
   gpu().rows(loss_call(logits, labels, weight, -100, 0, Reduction::mean, loss, one, dlogits));
   EXPECT_TRUE(agree(loss, {kNan}));
   EXPECT_TRUE(agree(dlogits, {kNan, kNan, kNan, kNan, kNan, kNan, 0.5, -0.5}));
@@ -182,8 +185,9 @@ TEST_P(GpuRows, ABadLabelMakesItsRowNanAndIsNoIndex) {
 
 TEST(GpuCrossEntropy, TheLossAloneAllocatesLittle) {
   const Shape shape = {4, 5, 1000};
-  const Array logits(DType::float16, shape, Lie::scattered, Values(20000, 1));
-  const Array one_hot(DType::uint8, shape, Lie::packed, Values(20000, 0)), loss(DType::float16, {});
+  const Array logits(DType::float16, shape, Placement::scattered, Values(20000, 1));
+  const Array one_hot(DType::uint8, shape, Placement::packed, Values(20000, 0)),
+      loss(DType::float16, {});
   simulation::take_peak_bytes();
   gpu().rows(loss_call(logits, one_hot, {}, -100, 0, Reduction::mean, loss, {}, {}));
   EXPECT_LT(simulation::take_peak_bytes(), 200u);

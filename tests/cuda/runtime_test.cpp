@@ -13,10 +13,10 @@ cudaStream_t stream(uintptr_t number) { return reinterpret_cast<cudaStream_t>(nu
 
 /// Calls every method of a backend, with each result going into the next.
 struct Everything {
-  const Array a{DType::float16, {4, 4}, Lie::scattered}, b{DType::float16, {4, 4}};
-  const Array weight{DType::float16, {4, 4, 4}, Lie::packed, uniform(64, -1, 1)};
-  const Array labels{DType::int64, {4}, Lie::packed, {0, 3, 1, 2}};
-  const Array loss{DType::float16, {}, Lie::packed, {1}}, sums{DType::float16, {4}};
+  const Array a{DType::float16, {4, 4}, Placement::scattered}, b{DType::float16, {4, 4}};
+  const Array weight{DType::float16, {4, 4, 4}, Placement::packed, uniform(64, -1, 1)};
+  const Array labels{DType::int64, {4}, Placement::packed, {0, 3, 1, 2}};
+  const Array loss{DType::float16, {}, Placement::packed, {1}}, sums{DType::float16, {4}};
 
   void queue(int device, cudaStream_t on, const Array& x) const {
     cuda::load_cublas("");
@@ -40,7 +40,8 @@ struct Everything {
 TEST(GpuRuntime, WorkGoesToItsDeviceAndStreamAndNeverWaits) {
   const Everything everything;
   simulation::take_log();
-  everything.queue(1, stream(77), Array(DType::float16, {4, 4}, Lie::packed, uniform(16, 1, 2)));
+  everything.queue(1, stream(77),
+                   Array(DType::float16, {4, 4}, Placement::packed, uniform(16, 1, 2)));
   const Log log = simulation::take_log();
   EXPECT_GT(log.size(), 10u);
   EXPECT_EQ(log, Log(log.size(), {"launch", 1, 77}));
@@ -56,7 +57,8 @@ TEST(GpuRuntime, AGraphReplaysEveryMethodOnNewValues) {
   const cuda::Graph graph(1, [&](cudaStream_t on) { captured.queue(1, on, x); });
   EXPECT_EQ(simulation::take_log(), Log());
   for (unsigned seed : {1, 2}) {
-    cpu::backend().copy(Array(DType::float16, {4, 4}, Lie::packed, uniform(16, 1, 2, seed)), x);
+    cpu::backend().copy(Array(DType::float16, {4, 4}, Placement::packed, uniform(16, 1, 2, seed)),
+                        x);
     graph.launch();
     EXPECT_EQ(simulation::take_log(), Log({{"launch", 1, 1}}));
     plain.queue(0, cudaStreamLegacy, x);

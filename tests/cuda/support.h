@@ -49,7 +49,7 @@ inline Values integers(int64_t count, int low, int high, unsigned seed = 0) {
   return values;
 }
 
-enum class Lie {
+enum class Placement {
   packed,
   /// Packed, but one element past an aligned address.
   shifted,
@@ -58,25 +58,28 @@ enum class Lie {
   /// Backwards along each axis, with gaps, so that no axes merge.
   scattered,
 };
-inline constexpr Lie kLies[] = {Lie::packed, Lie::shifted, Lie::transposed, Lie::scattered};
+inline constexpr Placement kPlacements[] = {Placement::packed, Placement::shifted,
+                                            Placement::transposed, Placement::scattered};
 
 /// Its memory ends with its last element, so that AddressSanitizer sees any access past that.
 class Array {
  public:
   /// Every byte is 0xff, which is NaN in each float type.
-  Array(DType dtype, Shape shape, Lie lie = Lie::packed)
+  Array(DType dtype, Shape shape, Placement placement = Placement::packed)
       : dtype_(dtype), shape_(shape), strides_(shape.size()) {
     const int size = item_size(dtype), rank = int(shape.size());
-    int64_t start = lie == Lie::shifted ? size : 0, bytes = size;
+    int64_t start = placement == Placement::shifted ? size : 0, bytes = size;
     for (int i = 0; i < rank; ++i) {
-      const int axis = lie == Lie::transposed ? i : rank - 1 - i;
-      strides_[axis] = lie == Lie::scattered ? -(bytes + size) : bytes;
+      const int axis = placement == Placement::transposed ? i : rank - 1 - i;
+      strides_[axis] = placement == Placement::scattered ? -(bytes + size) : bytes;
       bytes = shape[axis] ? bytes + std::abs(strides_[axis]) * (shape[axis] - 1) : 0;
     }
     memory_.assign(start + bytes, char(0xff));
-    data_ = memory_.data() + (lie == Lie::scattered && size_of(shape) ? bytes - size : start);
+    data_ = memory_.data() +
+            (placement == Placement::scattered && size_of(shape) ? bytes - size : start);
   }
-  Array(DType dtype, Shape shape, Lie lie, const Values& values) : Array(dtype, shape, lie) {
+  Array(DType dtype, Shape shape, Placement placement, const Values& values)
+      : Array(dtype, shape, placement) {
     Array from(is_float(dtype) ? DType::float64 : dtype, shape);
     for (size_t i = 0; i < values.size(); ++i) {
       const int64_t integer = is_float(dtype) ? 0 : int64_t(values[i]);
@@ -130,13 +133,13 @@ inline testing::AssertionResult agree(const Array& got, const Values& wanted, do
 
 /// Whether run(backend, out) leaves the same in `out` as it does with the CPU's backend.
 template <class Run>
-testing::AssertionResult like_cpu(const Backend& backend, DType dtype, const Shape& shape, Lie lie,
-                                  double ulps, double least, Run run) {
-  const Array got(dtype, shape, lie), wanted(dtype, shape);
+testing::AssertionResult like_cpu(const Backend& backend, DType dtype, const Shape& shape,
+                                  Placement placement, double ulps, double least, Run run) {
+  const Array got(dtype, shape, placement), wanted(dtype, shape);
   run(backend, got);
   run(cpu::backend(), wanted);
   return agree(got, wanted.values(), ulps, least)
-         << ", in shape " << testing::PrintToString(shape) << " and layout " << int(lie);
+         << ", in shape " << testing::PrintToString(shape) << " and layout " << int(placement);
 }
 
 inline ElementwiseOp op_named(std::string_view name, double first = 0, double second = 0) {

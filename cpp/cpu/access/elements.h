@@ -19,7 +19,7 @@ class Elements {
   /// Whether each such row can be used where it lies.
   bool has_plain_rows(DType as) const { return as == dtype_ && is_packed_ && is_aligned_; }
 
-  /// Where these elements lie, or null if they cannot be used there.
+  /// Where these elements placement, or null if they cannot be used there.
   void* find(int64_t first, int64_t count, DType as) const {
     return has_plain_rows(as) ? find_packed(first, count) : nullptr;
   }

@@ -22,7 +22,7 @@ class MemoryOrder {
   }
 
   /// Broadcasts an array to the output's shape, and numbers its elements in this order.
-  void number(const ArrayView& view, std::optional<Elements>& elements) const {
+  void flatten(const ArrayView& view, std::optional<Elements>& elements) const {
     const int missing = out_.rank() - view.rank();
     const auto fits = [](int64_t length, int64_t wanted) {
       return length == 1 || length == wanted;

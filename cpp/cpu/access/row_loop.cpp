@@ -7,14 +7,14 @@ namespace nonlin::cpu {
 namespace {
 
 constexpr int64_t kTileElements = 32768;
-constexpr int64_t kMostGroupRows = 1024;
+constexpr int64_t kMaxGroupRows = 1024;
 /// Up to this length a row stays in the second-level cache, with what is kept of it.
 constexpr int64_t kLongestWholeRow = 65536;
 static_assert(kTileElements <= kLongestWholeRow, "a tile of several rows holds them whole");
 constexpr int64_t kRowBlock = 16384;
 constexpr int64_t kColumnBlock = 1024;
 /// With fewer rows side by side, too many lanes would idle.
-constexpr int64_t kFewestColumns = 8;
+constexpr int64_t kMinColumns = 8;
 
 /// How many rows start between one element of a row and the next, or 0 if there is room for too
 /// few. That goes by the strides alone, so that slicing rows away does not change the others' sums.
@@ -29,7 +29,7 @@ int64_t rows_side_by_side(const ArrayView& view, int first_row_axis) {
     const int64_t stride = std::abs(view.strides[axis]);
     if (stride == 0 || stride >= step) continue;
     count *= view.shape[axis];
-    has_room |= step / stride >= kFewestColumns;
+    has_room |= step / stride >= kMinColumns;
   }
   return has_room ? count : 0;
 }
@@ -46,11 +46,11 @@ RowLayout::RowLayout(const ArrayView& lead, int row_rank) : row_rank_(row_rank) 
   run_ = columns && side_by_side >= kStep ? side_by_side : std::max<int64_t>(rows, 1);
   if (columns) {
     block_length = even_piece(length, kColumnBlock);
-    group_rows = std::clamp(kTileElements / length / kStep * kStep, kStep, kMostGroupRows);
+    group_rows = std::clamp(kTileElements / length / kStep * kStep, kStep, kMaxGroupRows);
   } else {
     block_length = length <= kLongestWholeRow ? std::max<int64_t>(length, 1) : kRowBlock;
     group_rows =
-        std::clamp<int64_t>(kTileElements / std::max<int64_t>(length, 1), 1, kMostGroupRows);
+        std::clamp<int64_t>(kTileElements / std::max<int64_t>(length, 1), 1, kMaxGroupRows);
     if (group_rows > 4) group_rows -= group_rows % 4;
   }
   group_rows = std::min(run_, group_rows);
@@ -59,7 +59,7 @@ RowLayout::RowLayout(const ArrayView& lead, int row_rank) : row_rank_(row_rank) 
   blocks = rows * length == 0 ? 1 : ceil_div(length, block_length);
 }
 
-Elements RowLayout::number(const ArrayView& view) const {
+Elements RowLayout::flattened(const ArrayView& view) const {
   if (!columns) return Elements(view);
   int64_t shape[kMaxRank], strides[kMaxRank];
   std::ranges::rotate_copy(view.shape, view.shape.end() - row_rank_, shape);

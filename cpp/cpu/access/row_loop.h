@@ -20,7 +20,7 @@ class RowLayout {
   RowLayout(const ArrayView& lead, int row_rank);
 
   /// Numbers an array's elements so that those of a tile come in runs.
-  Elements number(const ArrayView& view) const;
+  Elements flattened(const ArrayView& view) const;
   int64_t index(int64_t row, int64_t i) const {
     return columns ? i * rows + row : row * length + i;
   }
@@ -70,7 +70,7 @@ class RowLoop {
         pitch_(layout.columns ? round_up(layout.group_rows, kStep) : layout.group_rows),
         // An odd number of cache lines, so that the columns do not share sets of the cache.
         stride_(layout.columns ? pitch_ + kCacheLine / sizeof(T) : layout.block_length),
-        parts_(int(std::min<int64_t>(part_count(layout.rows * layout.length, kLeastPerThread),
+        parts_(int(std::min<int64_t>(part_count(layout.rows * layout.length, kMinPerThread),
                                      std::max<int64_t>(layout.groups * layout.blocks, 1)))),
         splits_groups_(layout.blocks > 1 && layout.groups < 4 * parts_),
         buffers_{buffers(true), buffers(bool(arrays.other)), buffers(bool(arrays.weights)),
@@ -104,7 +104,7 @@ class RowLoop {
   }
 
  private:
-  static constexpr int64_t kLeastPerThread = 16384;
+  static constexpr int64_t kMinPerThread = 16384;
   /// No instruction set bundles longer rows.
   static constexpr int64_t kShortRow = 128;
   enum Buffer { kX, kOther, kWeights, kKept, kOut, kBuffers };

@@ -99,7 +99,7 @@ NL_INLINE void run_stages(Function f, const cpu::RowTile<T>& given) {
     run_in_batches(f, tile.rows % V::size != 0, 1, [&](int64_t, int64_t) NL_LAMBDA {
       return Columns<T, true>{tile, whole * V::size, 0};
     });
-  } else if (tile.length <= Function::kMostBundled * V::width) {
+  } else if (tile.length <= Function::kMaxBundled * V::width) {
     const int64_t whole = tile.rows / V::registers, each = room(V::width);
     if (tile.length <= V::width) {
       run_in_batches(f, whole, kBatchElements / V::size, [&](int64_t i, int64_t slot) NL_LAMBDA {

@@ -19,7 +19,7 @@ struct RowStages {
   /// the hardware's own prefetching is enough along a row.
   static constexpr bool kIsCheap = !kTraits.needs_max;
   /// The registers in a row of a bundle. Each costs a rounding, which longer rows compensate.
-  static constexpr int kMostBundled = kIsCheap && Info::has_result ? 4 : 8;
+  static constexpr int kMaxBundled = kIsCheap && Info::has_result ? 4 : 8;
   static constexpr bool has_result = Info::has_result;
 
   const Op& op;

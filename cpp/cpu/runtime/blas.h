@@ -23,7 +23,7 @@ bool has_blas();
 void check_room_for_blas(int callers);
 
 /// OpenBLAS has buffers for only so many callers at once.
-inline constexpr int kMostBlasCallers = 64;
+inline constexpr int kMaxBlasCallers = 64;
 
 /// A row-major matrix, which the product may take transposed.
 template <class T>

@@ -30,10 +30,10 @@ void share_openmp_team() { shares_team = true; }
 void set_num_threads(int count) { thread_count = std::clamp(count, 1, kMaxThreads); }
 int num_threads() { return thread_count; }
 
-int part_count(int64_t count, int64_t least_per_part) {
-  if (count < 2 * least_per_part || omp_in_parallel()) return 1;
-  return int(std::min<int64_t>(
-      {num_threads(), team_size(), count / std::max<int64_t>(least_per_part, 1)}));
+int part_count(int64_t count, int64_t min_per_part) {
+  if (count < 2 * min_per_part || omp_in_parallel()) return 1;
+  return int(
+      std::min<int64_t>({num_threads(), team_size(), count / std::max<int64_t>(min_per_part, 1)}));
 }
 
 void run_parts(int64_t count, int parts, PartTask task, const void* context) {

@@ -16,7 +16,7 @@ int num_threads();
 void share_openmp_team();
 
 /// Into how many parts to cut `count` items, so that each is worth a thread. At least 1.
-int part_count(int64_t count, int64_t least_per_part);
+int part_count(int64_t count, int64_t min_per_part);
 
 /// Orders a thread's streaming stores before what follows.
 inline void finish_streaming() { std::atomic_thread_fence(std::memory_order_seq_cst); }

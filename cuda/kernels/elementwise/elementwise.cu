@@ -11,7 +11,7 @@ namespace nonlin::cuda {
 namespace {
 
 /// Below this size, a second launch for a ragged end costs more than the dense kernel saves.
-constexpr int64_t kLeastToSplit = 1 << 14;
+constexpr int64_t kMinToSplit = 1 << 14;
 
 /// Throws if there is no such kernel.
 int operands_read(const Kernel& kernel) {
@@ -28,7 +28,7 @@ int64_t run_dense_part(const Queue& queue, const Link& link, const ArrayView& ou
     return is_packed(view) && uintptr_t(view.data) % kPackBytes == 0;
   };
   const int width = kPackBytes / item_size(out.dtype);
-  const bool is_small_and_ragged = out.size() % width != 0 && out.size() < kLeastToSplit;
+  const bool is_small_and_ragged = out.size() % width != 0 && out.size() < kMinToSplit;
   if (is_second(link.kernel.pass) || is_small_and_ragged || !has_packs(out)) return 0;
 
   DenseRun run{{}, {}, out.data, out.size() / width};

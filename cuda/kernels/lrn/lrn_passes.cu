@@ -104,7 +104,7 @@ void run(const Queue& queue, const LrnProblem& problem) {
   }
   queue.launch(divide<T>, grid, q, sums.data(), false);
   if (problem.k >= kFaintBase<T>) return;
-  // Larger squares, which could overflow elsewhere, replace just the faint results.
+  // Max squares, which could overflow elsewhere, replace just the faint results.
   q.prescale = q.prescale * 0x1p8, q.gain = q.gain * 0x1p-16;
   sum(q.x, sums.data(), false, q.prescale);
   queue.launch(divide<T>, grid, q, sums.data(), true);

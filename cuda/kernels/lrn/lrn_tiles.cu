@@ -9,10 +9,10 @@ namespace {
 
 /// With fewer elements inside a lone window axis, that axis is taken into the lines.
 constexpr int64_t kShortestLine = 32;
-constexpr int64_t kMostTaps = 33;
+constexpr int64_t kMaxTaps = 33;
 /// Six blocks fit a multiprocessor of Hopper with this much each.
 constexpr int kSharedBytes = 36 << 10;
-constexpr int64_t kMostCells = 4096, kLeastTilePlaces = 64;
+constexpr int64_t kMaxCells = 4096, kMinTilePlaces = 64;
 
 /// The cells of shared memory that a window reaches on each side, in lines and in places.
 struct Margins {
@@ -49,7 +49,7 @@ std::optional<Tiling> choose_tiling(const LrnProblem& problem, bool is_backward)
     along = across, across = {planes, 0, 0}, planes = 1;
   }
   const int64_t step = along.span() > 0 ? problem.inner : 1;
-  if (std::max(across.span(), along.span()) >= kMostTaps || step > kMostCells) return {};
+  if (std::max(across.span(), along.span()) >= kMaxTaps || step > kMaxCells) return {};
 
   Tiling tiling{};
   tiling.planes = planes, tiling.lines = across.length,
@@ -61,12 +61,12 @@ std::optional<Tiling> choose_tiling(const LrnProblem& problem, bool is_backward)
   tiling.margins = is_backward ? tiling.window + tiling.window.mirrored() : tiling.window;
 
   const int cell_bytes = tiling.buffers(is_backward) * item_size(compute_type(problem.dtype));
-  const int64_t cells = std::min<int64_t>(kMostCells, kSharedBytes / cell_bytes);
+  const int64_t cells = std::min<int64_t>(kMaxCells, kSharedBytes / cell_bytes);
   const int64_t extra_lines = tiling.margins.above + tiling.margins.below;
   const int64_t extra_places = tiling.margins.left + tiling.margins.right;
   const int64_t all_lines = extra_lines > 0 ? tiling.lines + extra_lines : 1;
   const int64_t widest =
-      std::max({kLeastTilePlaces, 2 * extra_places, cells / all_lines - extra_places});
+      std::max({kMinTilePlaces, 2 * extra_places, cells / all_lines - extra_places});
   // Whole warps keep the lines of the tiles aligned.
   const int64_t places =
       std::min(tiling.places, round_up(even_piece(tiling.places, widest / kWarp * kWarp), kWarp));
@@ -109,10 +109,10 @@ class Tile {
     const int width = around.left + tiling_.tile_places + around.right;
     const int end_line = tiling_.tile_lines + around.below, end_place = width - around.left;
     const int origin = tiling_.margins.above * tiling_.pitch() + tiling_.margins.left;
-    // The plane's edges, which are cut to what an int can hold.
-    const auto cut = [](int64_t edge) { return int(std::min<int64_t>(edge, 1 << 30)); };
-    const int top = -cut(line_), bottom = cut(tiling_.lines - line_);
-    const int left = -cut(place_), right = cut(tiling_.places - place_);
+    // The plane's edges, which are clamped to what an int can hold.
+    const auto narrowed = [](int64_t edge) { return int(std::min<int64_t>(edge, 1 << 30)); };
+    const int top = -narrowed(line_), bottom = narrowed(tiling_.lines - line_);
+    const int left = -narrowed(place_), right = narrowed(tiling_.places - place_);
     const int lines_on = kThreads / width, places_on = kThreads % width;
     int line = int(threadIdx.x) / width - around.above;
     int place = int(threadIdx.x) % width - around.left;

@@ -60,11 +60,11 @@ __global__ void __launch_bounds__(RowLaunch<Op, V>::threads, 1)
   const int64_t label = Op::traits.has_labels ? load_label(rows, extras, team.row, totals) : -1;
 
   if constexpr (kTraits.needs_max) {
-    T found[] = {Larger<T>::nothing};
+    T found[] = {Max<T>::identity};
     if (team.runs(Stage::max)) {
-      share.read([&](Vec<T> x, Vec<T>, auto) { found[0] = Larger<T>()(found[0], x.r[0]); });
+      share.read([&](Vec<T> x, Vec<T>, auto) { found[0] = Max<T>()(found[0], x.r[0]); });
     }
-    if (!team.reduce(Stage::max, 0, found, Larger<T>())) return;
+    if (!team.reduce(Stage::max, 0, found, Max<T>())) return;
     totals.max = V::of(found[0]);
   }
 

@@ -10,12 +10,12 @@ namespace {
 /// Of a block whose teams are no larger than a warp.
 constexpr int kSmallBlock = 128;
 /// Where a row is short, a thread still takes this much of it, to keep the memory busy.
-constexpr int kLeastBytesEach = 64;
+constexpr int kMinBytesEach = 64;
 /// With fewer rows side by side, the lanes go along the rows instead.
-constexpr int kLeastSideBySide = 8;
+constexpr int kMinSideBySide = 8;
 /// One block takes a row up to this many times what it can hold.
-constexpr int kMostUnsplit = 8;
-constexpr int kMostPieces = 1024;
+constexpr int kMaxUnsplit = 8;
+constexpr int kMaxPieces = 1024;
 
 }  // namespace
 
@@ -49,21 +49,21 @@ void RowPlan::choose_access(DType compute) {
 void RowPlan::choose_team(RowLimits limits) {
   const int size = item_size(rows.x.starts.dtype);
   const Axis across = rows.x.starts.axes.axes[0];
-  rows.side_by_side = across.length >= kLeastSideBySide &&
+  rows.side_by_side = across.length >= kMinSideBySide &&
                       std::abs(across.stride) < std::abs(rows.x.along.axes[0].stride);
 
   const int64_t largest = rows.side_by_side ? limits.threads / kWarp : limits.threads;
   int64_t team = std::clamp<int64_t>(ceil_div(rows.length, limits.items), 1, largest);
   if (!rows.side_by_side) {
-    team = std::max(team, std::min<int64_t>(ceil_div(rows.length * size, kLeastBytesEach), kWarp));
+    team = std::max(team, std::min<int64_t>(ceil_div(rows.length * size, kMinBytesEach), kWarp));
     team = team > kWarp ? round_up(team, kWarp) : std::bit_ceil(uint64_t(team));
   }
   rows.team = int(team);
 
   const int64_t held = team * limits.items;
   fits = rows.length <= held;
-  const bool is_split = rows.length > kMostUnsplit * held;
-  rows.piece_length = is_split ? round_up(ceil_div(rows.length, kMostPieces), held) : rows.length;
+  const bool is_split = rows.length > kMaxUnsplit * held;
+  rows.piece_length = is_split ? round_up(ceil_div(rows.length, kMaxPieces), held) : rows.length;
   rows.pieces = is_split ? int(ceil_div(rows.length, rows.piece_length)) : 1;
 }
 

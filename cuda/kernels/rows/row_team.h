@@ -8,15 +8,15 @@ namespace nonlin::cuda {
 
 /// Passes over a NaN, which then shows in the row's sums.
 template <class T>
-struct Larger {
+struct Max {
   /// Short of -infinity, so that a row of nothing else has exponentials of 0, and not NaN.
-  static constexpr T nothing = -Vec<T>::largest;
+  static constexpr T identity = -Vec<T>::largest;
   NL_DEVICE T operator()(T a, T b) const { return ::fmax(a, b); }
 };
 
 template <class T>
 struct Plus {
-  static constexpr T nothing = 0;
+  static constexpr T identity = 0;
   NL_DEVICE T operator()(T a, T b) const { return a + b; }
 };
 
@@ -77,7 +77,7 @@ class RowTeam {
   /// Combines run[0], run[step] and so on before run[end], in four chains to keep a sum's digits.
   template <class Combine>
   static NL_DEVICE T fold(const T* run, int step, int end, Combine combine) {
-    T chains[] = {Combine::nothing, Combine::nothing, Combine::nothing, Combine::nothing};
+    T chains[] = {Combine::identity, Combine::identity, Combine::identity, Combine::identity};
 #pragma unroll 1
     for (int at = 0; at < end; at += 4 * step) {
 #pragma unroll
@@ -112,7 +112,7 @@ class RowTeam {
       if (side_by_side) {
         values[i] = fold(slots(i) + in_warp, kWarp, size * kWarp, combine);
       } else {
-        const T warps_value = in_warp < size / kWarp ? slots(i)[in_warp] : Combine::nothing;
+        const T warps_value = in_warp < size / kWarp ? slots(i)[in_warp] : Combine::identity;
         values[i] = across_lanes(warps_value, kWarp, combine);
       }
     }

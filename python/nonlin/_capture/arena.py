@@ -1,4 +1,4 @@
-"""Places a graph's intermediates in one block of memory, by their lifetimes."""
+"""Places a graph's intermediates in one arena of memory, by their lifetimes."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from nonlin._device.recording import Buffer, Step
 
 
 @dataclass(eq=False)
-class _Lease:
+class _Block:
     """Memory from one step to another, which several buffers may hand on in place."""
 
     size: int
@@ -24,32 +24,32 @@ def aligned(size: int, alignment: int) -> int:
 def place(
     steps: list[Step], intermediate: Intermediate, alignment: int
 ) -> tuple[dict[Buffer, int], int]:
-    """Each intermediate's offset, and the size of the block."""
-    leases = _leases(steps, intermediate, alignment)
-    placed: list[_Lease] = []
+    """Each intermediate's offset, and the size of the arena."""
+    blocks = _blocks(steps, intermediate, alignment)
+    placed: list[_Block] = []
     # The largest first, each in the lowest gap that is free for all its life.
-    for lease in sorted(dict.fromkeys(leases.values()), key=lambda lease: -lease.size):
-        rivals = (
-            other for other in placed if other.first <= lease.last and lease.first <= other.last
+    for block in sorted(dict.fromkeys(blocks.values()), key=lambda block: -block.size):
+        overlapping = (
+            other for other in placed if other.first <= block.last and block.first <= other.last
         )
-        for other in sorted(rivals, key=lambda other: other.offset):
-            if lease.offset + lease.size <= other.offset:
+        for other in sorted(overlapping, key=lambda other: other.offset):
+            if block.offset + block.size <= other.offset:
                 break
-            lease.offset = max(lease.offset, other.offset + other.size)
-        placed.append(lease)
-    size = max((lease.offset + lease.size for lease in placed), default=0)
-    return {buffer: lease.offset for buffer, lease in leases.items()}, size
+            block.offset = max(block.offset, other.offset + other.size)
+        placed.append(block)
+    size = max((block.offset + block.size for block in placed), default=0)
+    return {buffer: block.offset for buffer, block in blocks.items()}, size
 
 
-def _leases(steps: list[Step], intermediate: Intermediate, alignment: int) -> dict[Buffer, _Lease]:
+def _blocks(steps: list[Step], intermediate: Intermediate, alignment: int) -> dict[Buffer, _Block]:
     last_use = {
         intermediate(array): index
         for index, step in enumerate(steps)
         for array in step.reads + step.writes
     }
-    leases: dict[Buffer, _Lease] = {}
+    blocks: dict[Buffer, _Block] = {}
 
-    def dead_input(index: int, step: Step, out: Array) -> _Lease | None:
+    def dead_input(index: int, step: Step, out: Array) -> _Block | None:
         # Only these may write their one result over an input.
         may_overwrite = step.method in ("elementwise", "rows") and not step.has_labels
         if not may_overwrite or len(step.writes) > 1 or step.backend == "cudnn":
@@ -61,18 +61,18 @@ def _leases(steps: list[Step], intermediate: Intermediate, alignment: int) -> di
             if fits and all(
                 is_same_view(a, array) for a in step.reads if intermediate(a) is buffer
             ):
-                return leases.get(buffer)
+                return blocks.get(buffer)
         return None
 
     for index, step in enumerate(steps):
         # One that nothing writes is empty.
         for array in step.reads + step.writes:
-            if (buffer := intermediate(array)) and buffer not in leases:
+            if (buffer := intermediate(array)) and buffer not in blocks:
                 is_result = any(array is out for out in step.writes)
-                lease = dead_input(index, step, array) if is_result else None
-                leases[buffer] = lease or _Lease(aligned(buffer.size, alignment), index, index)
-                leases[buffer].last = last_use[buffer]
-    return leases
+                block = dead_input(index, step, array) if is_result else None
+                blocks[buffer] = block or _Block(aligned(buffer.size, alignment), index, index)
+                blocks[buffer].last = last_use[buffer]
+    return blocks
 
 
 def _same_layout(a: Array, b: Array) -> bool:

@@ -24,8 +24,8 @@ from nonlin._tensor import tracing
 from nonlin._tensor.tape import Node, is_taping
 from nonlin._tensor.tensor import Tensor
 
-_MOST_SIGNATURES = 32
-_MOST_LAYOUTS = 4
+_MAX_SIGNATURES = 32
+_MAX_LAYOUTS = 4
 
 Result = TypeVar("Result")
 
@@ -64,13 +64,13 @@ class _Recorded:
             return _Output(len(trace.outputs) - 1)
 
         self._trace, self._result = trace, trees.mapped(numbered, result)
-        self._graphs: _Latest[Graph] = _Latest(_MOST_LAYOUTS)
+        self._graphs: _Latest[Graph] = _Latest(_MAX_LAYOUTS)
 
     def graph(self, inputs: Sequence[Array]) -> Graph:
         for saved in self._trace.saved_outside:
             saved.check()
         graph = self._graph(inputs, [])
-        return self._graph(inputs, fixed) if (fixed := graph.entangled(inputs)) else graph
+        return self._graph(inputs, fixed) if (fixed := graph.aliased_inputs(inputs)) else graph
 
     def result(self, outputs: Sequence[Array]) -> Any:
         return trees.mapped(
@@ -92,7 +92,7 @@ class Captured(Generic[Result]):
         self._name = getattr(function, "__name__", type(function).__name__)
         #: By process, since a forked child may inherit one that another thread holds.
         self._locks: dict[int, threading.RLock] = {}
-        self._recorded: _Latest[_Recorded] = _Latest(_MOST_SIGNATURES)
+        self._recorded: _Latest[_Recorded] = _Latest(_MAX_SIGNATURES)
         #: The leaves that the function reaches other than through its arguments.
         self._closed_over: weakref.WeakSet[Node] = weakref.WeakSet()
         self._stats: Stats | None = None
@@ -171,7 +171,7 @@ class Captured(Generic[Result]):
         trace, remaining = Trace(self._name), iter(tensors)
         leaves: dict[Node, Node] = {}
 
-        def stand_in(leaf: Any) -> Any:
+        def placeholder(leaf: Any) -> Any:
             if not _is_array(leaf):
                 return leaf
             tensor = next(remaining)
@@ -180,7 +180,7 @@ class Captured(Generic[Result]):
                 node = leaves.setdefault(node, Node(array))
             return Tensor._of(array, node)
 
-        inner_args, inner_kwargs = trees.mapped(stand_in, (args, kwargs))
+        inner_args, inner_kwargs = trees.mapped(placeholder, (args, kwargs))
         token = tracing.current.set(trace)
         try:
             result = self._function(*inner_args, **inner_kwargs)

@@ -40,7 +40,7 @@ class Graph:
         self._function, self._device = trace.function, trace.device
         recording = Recording(trace.device)
         self._inputs = {
-            index: recording.stand_in(array)
+            index: recording.placeholder(array)
             for index, array in enumerate(inputs)
             if index not in fixed
         }
@@ -76,7 +76,7 @@ class Graph:
             for span in map(_span, reads + self._written_outside)
         }
 
-    def entangled(self, inputs: Sequence[Array]) -> list[int]:
+    def aliased_inputs(self, inputs: Sequence[Array]) -> list[int]:
         """The inputs that share memory with another array, where either is written."""
         if not self._written_inputs:
             return [

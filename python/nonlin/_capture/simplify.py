@@ -14,7 +14,7 @@ from nonlin._array.types import Array
 from nonlin._device.recording import Buffer, Step, buffer_of
 
 #: A step is not moved past more assignments, which would take quadratic time to check.
-_MOST_WRITES = 32
+_MAX_WRITES = 32
 
 #: An array's buffer, if it only carries values from one step to others.
 Intermediate = Callable[[Any], Buffer | None]
@@ -71,8 +71,8 @@ def fused(steps: list[Step], intermediate: Intermediate) -> list[Step]:
 
     def can_wait(source: int, index: int) -> bool:
         reads, (result,) = done[source].reads, done[source].writes
-        since = [array for at, array in overwritten[-_MOST_WRITES - 1 :] if at > source]
-        if len(since) > _MOST_WRITES or any(may_overlap(a, read) for a in since for read in reads):
+        since = [array for at, array in overwritten[-_MAX_WRITES - 1 :] if at > source]
+        if len(since) > _MAX_WRITES or any(may_overlap(a, read) for a in since for read in reads):
             return False
         # Its operands then live longer, which must cost no more memory than its result did.
         dying = {b for b in map(intermediate, reads) if b and last_read[b] < index}

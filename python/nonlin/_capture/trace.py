@@ -39,7 +39,7 @@ class Trace(Tracer):
         return self._recording.real if self._recording else HOST
 
     def add_input(self, array: Array) -> Array:
-        self.inputs.append(self._on(self.function, device_name(array)).stand_in(array))
+        self.inputs.append(self._on(self.function, device_name(array)).placeholder(array))
         return self.inputs[-1]
 
     def add_output(self, array: Array) -> None:

@@ -44,11 +44,11 @@ def checked_out(
     return array
 
 
-def apart(device: Device, array: Array, out: Array) -> Array:
+def unaliased(device: Device, array: Array, out: Array) -> Array:
     """`array`, or a copy if it shares any memory with `out`."""
     return device.copy(array) if may_overlap(array, out) else array
 
 
-def detached(device: Device, array: Array, out: Array) -> Array:
+def unaliased_or_same(device: Device, array: Array, out: Array) -> Array:
     """`array`, or a copy if writing `out` element by element could change it before it is read."""
-    return array if same_elements(array, out) else apart(device, array, out)
+    return array if same_elements(array, out) else unaliased(device, array, out)

@@ -92,7 +92,7 @@ class Recording(Device):
         self._next_address += (size // 4096 + 2) * 4096
         return buffer, buffer.address
 
-    def stand_in(self, array: Array) -> RemoteArray:
+    def placeholder(self, array: Array) -> RemoteArray:
         """A placeholder with the same strides and alignment."""
         before, size = extent(array)
         skew = (_core.address_of(array) - before) % PACK_BYTES

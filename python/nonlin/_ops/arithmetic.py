@@ -12,12 +12,12 @@ from nonlin._core import Kernel, Pass
 from nonlin._device.device import Device
 from nonlin._ops import rows
 from nonlin._ops.dispatch import apply
-from nonlin._ops.moves import Linear, Reshape, Spread, Transpose, new_axes
+from nonlin._ops.moves import Broadcast, Linear, Reshape, Transpose, new_axes
 from nonlin._ops.op import OUT, Op, Values
 from nonlin._ops.signature import Shapes, Signature, same_shape
 from nonlin._runtime.arguments import flag
 
-MOST_IN_BLAS = 2**31 - 1  # It counts in 32 bits.
+MAX_BLAS_LENGTH = 2**31 - 1  # It counts in 32 bits.
 
 
 @dataclass
@@ -101,7 +101,7 @@ class Sum(Linear):
             # A count may be too large for a 16-bit type, which a parameter is not rounded to.
             dy = apply(Scale(1 / max(self._divisor(), 1)), {"x": dy})
         kept = apply(Reshape(self._kept_shape()), {"x": dy})
-        return apply(Spread(self.shape), {"x": kept})
+        return apply(Broadcast(self.shape), {"x": kept})
 
     def _axes(self) -> tuple[int, ...]:
         return row_axes(self.function, self.axis, len(self.shape), coerce=False)
@@ -153,7 +153,7 @@ class Matmul(Op):
         arrays, dtype = device.arrays(self.function, values)
         a, b = arrays["a"], arrays["b"]
         fit = a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0]
-        if not fit or max(a.shape + b.shape) > MOST_IN_BLAS:
+        if not fit or max(a.shape + b.shape) > MAX_BLAS_LENGTH:
             raise ValueError(
                 f"{self.function}: the shapes are {a.shape} and {b.shape}; "
                 "expected (M, K) and (K, N), each length below 2^31"

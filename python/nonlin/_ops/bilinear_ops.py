@@ -10,10 +10,10 @@ from nonlin._array.shapes import Shape, broadcast_like
 from nonlin._array.types import FLOAT64, Array, DType
 from nonlin._core import Kernel, Pass
 from nonlin._device.device import Device
-from nonlin._device.outputs import apart, checked_out
+from nonlin._device.outputs import checked_out, unaliased
 from nonlin._ops.activations.declaration import Declaration
 from nonlin._ops.activations.ops import Backward as ActivationBackward
-from nonlin._ops.arithmetic import MOST_IN_BLAS
+from nonlin._ops.arithmetic import MAX_BLAS_LENGTH
 from nonlin._ops.dispatch import apply, call
 from nonlin._ops.op import OUT, Gradient, Op, Values
 from nonlin._ops.signature import Shapes, Signature
@@ -37,7 +37,7 @@ class Product(Op):
     def result_shape(self, shapes: Shapes) -> Shape:
         """This checks the shapes of x1, x2, weight and bias."""
         weight, batch = shapes["weight"], shapes["x1"][:-1]
-        if len(weight) != 3 or max(weight[1:]) > MOST_IN_BLAS:
+        if len(weight) != 3 or max(weight[1:]) > MAX_BLAS_LENGTH:
             raise ValueError(
                 f"{self.function}: weight has shape {weight}; "
                 "expected (K, M, N), with M and N below 2^31"
@@ -68,7 +68,7 @@ class Forward(Product):
         backend = device.backend(self.function)
         if outs:
             result = checked_out(device, self.function, outs[OUT], shape, dtype)
-            arrays = {name: apart(device, array, result) for name, array in arrays.items()}
+            arrays = {name: unaliased(device, array, result) for name, array in arrays.items()}
         else:
             result = device.empty(shape, dtype)
         device.load_blas()
@@ -112,7 +112,7 @@ class Backward(Product, Gradient):
         }
         fresh = {n: device.empty_like(arrays[n], dtype) for n in self.need if n not in outs}
         for total in results.values():
-            arrays = {name: apart(device, array, total) for name, array in arrays.items()}
+            arrays = {name: unaliased(device, array, total) for name, array in arrays.items()}
         results |= fresh
         gradients = [(results.get(name), name in outs) for name in NAMES]
         device.load_blas()

@@ -3,7 +3,7 @@
 from nonlin._array.types import Array, DType
 from nonlin._core import Kernel, Pass
 from nonlin._device.device import Device
-from nonlin._device.outputs import detached, result_array
+from nonlin._device.outputs import result_array, unaliased_or_same
 
 
 class Recipe:
@@ -40,6 +40,6 @@ def run(
     backend = device.backend(function)
     result = result_array(device, function, out, like, dtype)
     if out is not None:
-        inputs = tuple(detached(device, array, result) for array in inputs)
+        inputs = tuple(unaliased_or_same(device, array, result) for array in inputs)
     backend.elementwise([(kernel, inputs)], [result])
     return result

@@ -10,7 +10,7 @@ from nonlin._array.parameters import real_parameter
 from nonlin._array.shapes import Shape, broadcast_like
 from nonlin._array.types import Array, compute_type
 from nonlin._device.device import Device
-from nonlin._device.outputs import apart, result_array
+from nonlin._device.outputs import result_array, unaliased
 from nonlin._ops.dispatch import apply
 from nonlin._ops.layer import Layer
 from nonlin._ops.op import OUT, Gradient, Op, Values
@@ -123,7 +123,10 @@ class OverWindows(Op):
         backend = device.backend(function)
         result = result_array(device, function, outs.get(OUT), x, dtype)
         if outs:
-            x, dy = apart(device, x, result), None if dy is None else apart(device, dy, result)
+            x, dy = (
+                unaliased(device, x, result),
+                None if dy is None else unaliased(device, dy, result),
+            )
         backend.lrn(
             first,
             len(window_axes),

@@ -13,7 +13,7 @@ from nonlin._array.shapes import Shape, check_broadcast
 from nonlin._array.types import Array, DType, is_float_type, real_array
 from nonlin._device.device import Device
 from nonlin._device.gpu import device_named, transfer
-from nonlin._device.outputs import checked_out, detached
+from nonlin._device.outputs import checked_out, unaliased_or_same
 from nonlin._ops.dispatch import apply
 from nonlin._ops.op import OUT, Op, Underived, Values
 from nonlin._ops.signature import Shapes, Signature, same_shape
@@ -80,12 +80,12 @@ class Transpose(Linear):
 
 
 @dataclass
-class Spread(Underived):
+class Broadcast(Underived):
     """Takes x, and broadcasts it."""
 
     shape: Shape
     function = "broadcast"
-    stored_name = "moves.Spread"
+    stored_name = "moves.Broadcast"
 
     def signature(self, shapes: Shapes) -> Signature:
         return new_axes(shapes, len(self.shape))
@@ -165,7 +165,7 @@ class Copy(Underived):
         check_broadcast(function, self.names[0], source.shape, self.names[1], like.shape)
         if OUT in outs:
             result = checked_out(device, function, outs[OUT], like.shape, self.dtype, self.names[1])
-            source = detached(device, source, result)
+            source = unaliased_or_same(device, source, result)
         else:
             result = device.empty_like(like, self.dtype)
         device.own_backend.copy(source, result)

@@ -6,7 +6,7 @@ from nonlin._array.axes import rows_last
 from nonlin._array.types import Array, DType
 from nonlin._core import Backend
 from nonlin._device.device import Device
-from nonlin._device.outputs import detached, result_array
+from nonlin._device.outputs import result_array, unaliased_or_same
 
 
 def run(
@@ -59,6 +59,6 @@ def mapped(
     backend = device.backend(function)
     result = result_array(device, function, out, inputs[0], dtype)
     if out is not None:
-        inputs = [detached(device, array, result) for array in inputs]
+        inputs = [unaliased_or_same(device, array, result) for array in inputs]
     run(backend, struct, params, axes, *inputs, out=result)  # type: ignore[misc]
     return result

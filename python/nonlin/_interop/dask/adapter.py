@@ -26,7 +26,7 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
         )
     _check_lengths_known(op, arrays)
     # A recording runs nothing, but finds every error in the shapes, types and parameters.
-    planned = op.run(Recording(HOST), {name: _stand_in(a) for name, a in arrays.items()}, {})
+    planned = op.run(Recording(HOST), {name: _placeholder(a) for name, a in arrays.items()}, {})
     op = copy.deepcopy(op)  # A parameter may be an array or a list, and change before the compute.
     return dict(op.in_blocks(DaskBlocks(), arrays, {n: r.dtype for n, r in planned.items()}))
 
@@ -61,7 +61,7 @@ def _check_lengths_known(op: Op, arrays: Values) -> None:
             )
 
 
-def _stand_in(array: Any) -> Any:
+def _placeholder(array: Any) -> Any:
     if not isinstance(array, da.Array):
         return array
     shape = [1 if math.isnan(length) else length for length in array.shape]

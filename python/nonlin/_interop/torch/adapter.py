@@ -26,16 +26,16 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
 
     if modes.may_be_transformed():
         modes.refuse_transforms(op.function, tensors)
-    is_watched = modes.is_traced() or any(type(t) not in modes.PLAIN_TYPES for t in tensors)
+    needs_operator = modes.is_traced() or any(type(t) not in modes.PLAIN_TYPES for t in tensors)
     is_taped = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     for name, out in outs.items():
-        _check_writable(op, name, out, by_torch=is_watched or is_taped)
+        _check_writable(op, name, out, by_torch=needs_operator or is_taped)
 
-    if not (is_watched or is_taped or any(_is_negated(out) for out in outs.values())):
+    if not (needs_operator or is_taped or any(_is_negated(out) for out in outs.values())):
         return memory.run(op, values, outs)
     if outs:
-        return _write(op, values, outs, is_watched)
-    return _new_results(op, values, is_watched)
+        return _write(op, values, outs, needs_operator)
+    return _new_results(op, values, needs_operator)
 
 
 def _checked_tensors(function: str, values: Values, outs: Values) -> list[torch.Tensor]:
@@ -52,9 +52,9 @@ def _checked_tensors(function: str, values: Values, outs: Values) -> list[torch.
     return tensors
 
 
-def _new_results(op: Op, values: Values, is_watched: bool) -> dict[str, Any]:
+def _new_results(op: Op, values: Values, needs_operator: bool) -> dict[str, Any]:
     values = derivatives.fenced(op, values)
-    if is_watched:
+    if needs_operator:
         results = custom_op.run(op, values)
     else:
         described, tensors = autograd.split(op, values)
@@ -62,23 +62,23 @@ def _new_results(op: Op, values: Values, is_watched: bool) -> dict[str, Any]:
     return dict(zip(op.results, results, strict=True))
 
 
-def _write(op: Op, values: Values, outs: Values, is_watched: bool) -> dict[str, Any]:
+def _write(op: Op, values: Values, outs: Values, needs_operator: bool) -> dict[str, Any]:
     """PyTorch's copy_() and add_() enter the write into autograd or the graph."""
-    to_save = _to_save(custom_op.specialized(op) if is_watched else op, values)
+    to_save = _to_save(custom_op.specialized(op) if needs_operator else op, values)
     x: Any = values.get("x")
     is_in_place = len(values) == 1 and x is outs.get(OUT) and "x" not in to_save
     # Autograd refuses some views, and would do so only after the write.
-    if is_in_place and not (is_watched or private.base_of(x) is not x or x.is_neg()):
+    if is_in_place and not (needs_operator or private.base_of(x) is not x or x.is_neg()):
         return {OUT: autograd.NonlinInPlace.apply(autograd.split(op, values)[0], x)[0]}
 
     kept = {
-        name: _preserved(op.function, name, value, outs.values(), is_watched)
+        name: _preserved(op.function, name, value, outs.values(), needs_operator)
         for name, value in values.items()
         if name in to_save
     }
-    results = _new_results(op, {**values, **kept}, is_watched)
+    results = _new_results(op, {**values, **kept}, needs_operator)
     for name, out in outs.items():
-        _check_fits(op, name, out, results[name], is_watched)
+        _check_fits(op, name, out, results[name], needs_operator)
     for name, out in outs.items():
         if op.adds_to_outs:
             out.add_(results[name])
@@ -94,19 +94,19 @@ def _to_save(op: Op, values: Values) -> Collection[str]:
 
 
 def _preserved(
-    function: str, name: str, value: Any, outs: Collection[torch.Tensor], is_watched: bool
+    function: str, name: str, value: Any, outs: Collection[torch.Tensor], needs_operator: bool
 ) -> Any:
     """A value that the backward needs, or a copy if it shares memory or a version with an out."""
     array = value
     if isinstance(value, torch.Tensor):
-        if is_watched:
+        if needs_operator:
             # The compiler may drop a clone, and then save an input that its graph overwrites.
             is_written = any(private.base_of(value) is private.base_of(out) for out in outs)
             return identity(value) if is_written else value.clone()
         if any(private.is_alias(value, out) for out in outs):
             return value.clone()
         array = memory.array_of(function, name, value)
-    elif is_watched or not isinstance(value, np.ndarray):
+    elif needs_operator or not isinstance(value, np.ndarray):
         return value
     if any(may_overlap(array, memory.array_of(function, OUT, out)) for out in outs):
         return memory.as_tensor(function, name, value).clone()
@@ -139,11 +139,13 @@ def _check_writable(op: Op, name: str, out: object, *, by_torch: bool) -> None:
         )
 
 
-def _check_fits(op: Op, name: str, out: torch.Tensor, result: torch.Tensor, watched: bool) -> None:
+def _check_fits(
+    op: Op, name: str, out: torch.Tensor, result: torch.Tensor, needs_operator: bool
+) -> None:
     """copy_() would convert, broadcast and move."""
     subject = f"{op.function}: {out_name(name)}"
     for error, what in ((TypeError, "dtype"), (ValueError, "shape"), (BackendError, "device")):
         if (found := getattr(out, what)) != (wanted := getattr(result, what)):
             raise error(f"{subject} has {what} {found}; expected the result's, {wanted}")
-    if not watched and overlaps_itself(memory.array_of(op.function, name, out)):
+    if not needs_operator and overlaps_itself(memory.array_of(op.function, name, out)):
         raise ValueError(f"{subject} overlaps itself; expected memory of its own for each element")
