@@ -22,11 +22,7 @@ class BilinearGradients(NamedTuple):
 
 
 class Bilinear(Layer):
-    """y[..., k] = activation(x1[..., :] @ weight[k] @ x2[..., :] + bias[k]).
-
-    `x1` is (..., M), `x2` (..., N), `weight` (K, M, N) and `bias` (K,). `activation` is an
-    activation or its name.
-    """
+    """y[..., k] = activation(x1[..., :] @ weight[k] @ x2[..., :] + bias[k])."""
 
     def __call__(
         self,
@@ -38,6 +34,14 @@ class Bilinear(Layer):
         activation: Activation | str | None = None,
         out: Any = None,
     ) -> Any:
+        """Returns an array of shape (..., K), in the arguments' kind and promoted float type.
+
+        x1, x2      Arrays or tensors of shapes (..., M) and (..., N), with equal leading axes.
+        weight      Of shape (K, M, N).
+        bias        Of shape (K,).
+        activation  An activation, or its name.
+        out         An array of the result's shape and type, which is filled and returned.
+        """
         op = Forward(self.__name__, _activation(self.__name__, activation))
         return apply(op, _layer_values(x1, x2, weight, bias), out)
 
@@ -54,9 +58,11 @@ class Bilinear(Layer):
         need: Iterable[str] = ("x1", "x2", "weight", "bias"),
         into: Mapping[str, Any] | None = None,
     ) -> BilinearGradients:
-        """The gradients named in `need`. One named in `into` is added to that array, in place.
+        """The gradients, as a named tuple of x1, x2, weight and bias. It needs those arguments.
 
-        The forward's result `y` spares computing it again, where the activation saves "y".
+        y     The result. It spares computing that again, where the activation saves "y".
+        need  The gradients to compute. The others are None.
+        into  Arrays by a gradient's name, to which that gradient is added in place.
         """
         function = f"{self.__name__}.backward"
         chosen = _activation(function, activation)
@@ -108,4 +114,13 @@ def _checked_into(function: str, into: object, needed: Collection[str]) -> Value
     return into
 
 
-bilinear = Bilinear("bilinear")
+bilinear = Bilinear(
+    "bilinear",
+    example="""
+    >>> x1, x2, weight = np.array([1.0, 2.0]), np.array([3.0]), np.ones((1, 2, 1))
+    >>> nl.bilinear(x1, x2, weight, activation="relu")
+    array([9.])
+    >>> nl.bilinear.backward([1.0], x1, x2, weight, activation="relu").x1
+    array([3., 3.])
+    """,
+)

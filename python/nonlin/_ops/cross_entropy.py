@@ -4,16 +4,12 @@ from typing import Any
 
 from nonlin._ops.cross_entropy_ops import Backward, Forward, Reduction, ValueAndGrad
 from nonlin._ops.dispatch import apply, call
-from nonlin._ops.layer import Layer
+from nonlin._ops.layer import Layer, Loss
 from nonlin._ops.op import OUT
 
 
 class CrossEntropy(Layer):
-    """The cross-entropy of softmax(logits) along `axis`, with PyTorch's weights and smoothing.
-
-    A `target` without the class axis holds integer labels, and one of the logits' shape holds
-    probabilities. The result has the logits' type. See also `backward` and `value_and_grad`.
-    """
+    """The cross-entropy of softmax(logits) along `axis`, with PyTorch's weights and smoothing."""
 
     def __call__(
         self,
@@ -25,7 +21,17 @@ class CrossEntropy(Layer):
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
         reduction: Reduction = "mean",
-    ) -> Any:
+    ) -> Loss:
+        """Returns the loss, in the logits' kind and float type. For NumPy, one number is a scalar.
+
+        logits           An array or a tensor, with the classes along `axis`.
+        target           Integer labels without the class axis, or probabilities with it.
+        axis             The class axis.
+        weight           A weight for each class.
+        ignore_index     A label whose rows add nothing to the loss, and have no gradient.
+        label_smoothing  The share of the target that is spread over all classes, from 0 to 1.
+        reduction        "mean", "sum", or "none" for each row's loss.
+        """
         options = axis, ignore_index, label_smoothing, reduction
         return apply(Forward(self.__name__, *options), _values(logits, target, weight))
 
@@ -41,7 +47,10 @@ class CrossEntropy(Layer):
         label_smoothing: float = 0.0,
         reduction: Reduction = "mean",
     ) -> Any:
-        """The gradient for the logits. `dloss` broadcasts to the shape of the loss."""
+        """The gradient for the logits. It needs the forward's arguments, and not its result.
+
+        `dloss` broadcasts to the shape of the loss.
+        """
         options = axis, ignore_index, label_smoothing, reduction
         op = Backward(f"{self.__name__}.backward", *options)
         return apply(op, {"dloss": dloss, **_values(logits, target, weight)})
@@ -56,7 +65,7 @@ class CrossEntropy(Layer):
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
         reduction: Reduction = "mean",
-    ) -> tuple[Any, Any]:
+    ) -> tuple[Loss, Any]:
         """The loss, and the gradient of its sum for the logits, in one pass."""
         options = axis, ignore_index, label_smoothing, reduction
         op = ValueAndGrad(f"{self.__name__}.value_and_grad", *options)
@@ -68,4 +77,14 @@ def _values(logits: Any, target: Any, weight: Any) -> dict[str, Any]:
     return {"logits": logits, "target": target} | ({} if weight is None else {"weight": weight})
 
 
-cross_entropy = CrossEntropy("cross_entropy")
+cross_entropy = CrossEntropy(
+    "cross_entropy",
+    example="""
+    >>> logits, labels = np.log([[1.0, 3.0], [1.0, 1.0]]), np.array([1, 0])
+    >>> nl.cross_entropy(logits, labels, reduction="none")
+    array([0.28768207, 0.69314718])
+    >>> nl.cross_entropy.backward(1.0, logits, labels)
+    array([[ 0.125, -0.125],
+           [-0.25 ,  0.25 ]])
+    """,
+)

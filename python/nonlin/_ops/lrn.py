@@ -21,12 +21,7 @@ Mode = Literal["across", "within"]
 
 
 class Lrn(Layer):
-    """x / (k + alpha / n * (the sum of x^2 over a window))^beta.
-
-    The window starts `pad_before` places before the element, (size - 1) // 2 by default, and is cut
-    at the edges. With mode="across" it runs along `axis`, and n = size. With "within" it covers the
-    two axes of a 4-d array that are neither 0 nor `axis`, and n = size^2.
-    """
+    """Local response normalization: x / (k + alpha / n * (a window's sum of x^2))^beta."""
 
     def __call__(
         self,
@@ -41,6 +36,17 @@ class Lrn(Layer):
         pad_before: int | None = None,
         out: Any = None,
     ) -> Any:
+        """Returns an array of the kind, shape and float type of x.
+
+        x               An array, a tensor or a nested list.
+        size            The window's length, 1 or more. It is cut at the edges, but n is not.
+        alpha, beta, k  Finite real numbers, with alpha >= 0 and k >= 0.
+        axis            The channels' axis.
+        mode            "across": the window runs along `axis`, and n = size. "within": it covers
+                        the two axes of a 4-d array that are neither 0 nor `axis`, and n = size^2.
+        pad_before      How far before the element the window starts. None is (size - 1) // 2.
+        out             An array of the result's shape and type, which is filled and returned.
+        """
         op = Forward(self.__name__, size, alpha, beta, k, axis, mode, pad_before)
         return apply(op, {"x": x}, out)
 
@@ -58,7 +64,7 @@ class Lrn(Layer):
         pad_before: int | None = None,
         out: Any = None,
     ) -> Any:
-        """The gradient for `x`, to whose shape `dy` broadcasts."""
+        """The gradient for x. It needs `x`, to whose shape `dy` broadcasts."""
         op = Backward(f"{self.__name__}.backward", size, alpha, beta, k, axis, mode, pad_before)
         return apply(op, {"dy": dy, "x": x}, out)
 
@@ -180,4 +186,13 @@ def _window_sums(xp: Any, terms: Any, axes: list[int], before: int, after: int) 
     return terms
 
 
-lrn = Lrn("lrn")
+lrn = Lrn(
+    "lrn",
+    example="""
+    >>> x = np.array([[1.0, 2.0, 2.0]])
+    >>> nl.lrn(x, size=3, alpha=3, beta=1)
+    array([[0.16666667, 0.2       , 0.22222222]])
+    >>> nl.lrn.backward([1.0, 0.0, 0.0], x, size=3, alpha=3, beta=1)
+    array([[ 0.11111111, -0.11111111,  0.        ]])
+    """,
+)

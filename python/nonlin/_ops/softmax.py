@@ -18,22 +18,23 @@ from nonlin._runtime.arguments import flag
 
 Variant = Literal["plain", "log", "passthrough"]
 
-_ARGUMENTS_DOC = """
-
-`axis` is an integer, a tuple of them, or None for all. With `coerce`, a row is all the axes from
-`axis` on, as in ONNX up to opset 12. With `safe`, a row of nothing but -inf gives probabilities of
-0 and a gradient of 0, and not NaN.
-"""
-
 
 class Softmax(Layer):
-    def __init__(self, name: str, variant: Variant, doc: str) -> None:
-        super().__init__(name, doc + _ARGUMENTS_DOC)
+    def __init__(self, name: str, variant: Variant, doc: str, example: str) -> None:
+        super().__init__(name, doc, example=example)
         self._variant = variant
 
     def __call__(
         self, x: Any, axis: Axis = -1, *, coerce: bool = False, safe: bool = False, out: Any = None
     ) -> Any:
+        """Returns an array of the kind, shape and float type of x.
+
+        x       An array, a tensor or a nested list. An entry of -inf gets probability 0.
+        axis    The axes that make a row: an integer, a tuple of them, or None for all.
+        coerce  Makes a row of all the axes from `axis` on, as in ONNX up to opset 12.
+        safe    Gives a row of nothing but -inf probabilities of 0 and a gradient of 0, not NaN.
+        out     An array of the result's shape and type, which is filled and returned.
+        """
         return apply(Forward(self.__name__, self._variant, axis, coerce, safe), {"x": x}, out)
 
     def backward(
@@ -46,7 +47,7 @@ class Softmax(Layer):
         safe: bool = False,
         out: Any = None,
     ) -> Any:
-        """The gradient for x, from the forward's result `y`, to whose shape `dy` broadcasts."""
+        """The gradient for x. It needs the result `y`, to whose shape `dy` broadcasts."""
         op = Backward(f"{self.__name__}.backward", self._variant, axis, coerce, safe)
         return apply(op, {"dy": dy, "y": y}, out)
 
@@ -157,10 +158,39 @@ class Backward(AlongRows, Gradient):
         return {OUT: dy - p * row_sum(dy) if is_log else p * (dy - row_sum(dy * p))}
 
 
-softmax = Softmax("softmax", "plain", "exp(x) / sum(exp(x)) over each row.")
-log_softmax = Softmax("log_softmax", "log", "x - log(sum(exp(x))) over each row.")
+softmax = Softmax(
+    "softmax",
+    "plain",
+    "exp(x) / sum(exp(x)) over each row.",
+    """
+    >>> y = nl.softmax(np.log([1.0, 3.0]))
+    >>> y
+    array([0.25, 0.75])
+    >>> nl.softmax.backward([1.0, 0.0], y=y)
+    array([ 0.1875, -0.1875])
+    """,
+)
+log_softmax = Softmax(
+    "log_softmax",
+    "log",
+    "x - log(sum(exp(x))) over each row.",
+    """
+    >>> y = nl.log_softmax(np.log([1.0, 3.0]))
+    >>> y
+    array([-1.38629436, -0.28768207])
+    >>> nl.log_softmax.backward([1.0, 0.0], y=y)
+    array([ 0.75, -0.75])
+    """,
+)
 softmax_passthrough = SoftmaxPassthrough(
     "softmax_passthrough",
     "passthrough",
     "softmax, with a backward that copies dy: for a loss that gives dx.",
+    """
+    >>> y = nl.softmax_passthrough(np.log([1.0, 3.0]))
+    >>> y
+    array([0.25, 0.75])
+    >>> nl.softmax_passthrough.backward(y - [0, 1])
+    array([ 0.25, -0.25])
+    """,
 )

@@ -1,7 +1,9 @@
 """The callable object that each activation is."""
 
+import contextvars
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,15 +12,9 @@ from nonlin._array.shapes import PartialShape, merge_shapes, partial_shape
 from nonlin._core import Kernel, Pass
 from nonlin._ops.activations.declaration import DECLARATIONS, Declaration, Saves
 from nonlin._ops.activations.ops import Backward, DoubleBackward, Forward
+from nonlin._ops.activations.page import page
 from nonlin._ops.dispatch import apply, call
 from nonlin._ops.elementwise import Recipe
-
-_METHODS_DOC = """
-
-Takes any array-like `x`, and returns an array of its shape and float type, or fills `out`.
-See `backward` and `double_backward` for the derivatives.
-"""
-
 
 _MISSING = object()
 
@@ -32,17 +28,14 @@ _ROUTES: tuple[tuple[Pass, Saves], ...] = (
 
 
 class Activation(_core.Shortcuts):
-    """The base class has `__call__` and `backward`, and finishes them for plain arrays.
-
-    It asks `_variant` for the shortcuts of other parameters, and hands any other call to
-    `_forward` or `_backward`.
-    """
+    # The base class has `__call__` and `backward`, and finishes them for plain arrays. It asks
+    # `_variant` for the shortcuts of other parameters, and hands any other call to `_forward` or
+    # `_backward`.
 
     def __init__(self, declaration: Declaration) -> None:
         self._declaration = declaration
         self.__name__ = self.__qualname__ = declaration.name
         self.__module__ = "nonlin"
-        self.__doc__ = declaration.doc + _METHODS_DOC
         self._param_names = tuple(declaration.defaults)
         self._route(self)
         self._variant = functools.lru_cache(32, typed=True)(
@@ -121,6 +114,15 @@ class Activation(_core.Shortcuts):
             partial_shape(function, "input_shape", input_shape),
             partial_shape(function, "output_shape", output_shape),
         )
+
+    @functools.cached_property
+    def __doc__(self) -> str:  # type: ignore[override]
+        expression = f"nl.{self.__name__}"
+        if self is not DECLARED[self.__name__]:
+            params = ", ".join(f"{name}={value!r}" for name, value in self.params.items())
+            expression += f".with_params({re.sub(r'(?<=[=-])inf', 'np.inf', params)})"
+        # The page runs its example, which the reader's choice of a backend must not reach.
+        return contextvars.Context().run(page, self._declaration, expression, self, self.backward)
 
     @property
     def __signature__(self) -> inspect.Signature:

@@ -54,13 +54,13 @@ def relu() -> _Recipe:
 
 @_declare(saves="y")
 def relu6(threshold: _Bound = 6.0) -> _Recipe:
-    """clip(x, 0, threshold)."""
+    """clip(x, 0, threshold), with threshold >= 0."""
     return _Recipe("relu6", _not_negative(threshold))
 
 
 @_declare(saves="x")
 def brelu(t_min: _Bound = 0.0, t_max: _Bound = 24.0) -> _Recipe:
-    """clip(x, t_min, t_max)."""
+    """clip(x, t_min, t_max), with t_min <= t_max."""
     if t_min > t_max:
         raise ValueError(f"t_min is {t_min} and t_max is {t_max}; expected t_min <= t_max")
     return _Recipe("brelu", t_min, t_max)
@@ -161,7 +161,7 @@ def softsign() -> _Recipe:
 
 @_declare(saves="x")
 def softplus(beta: float = 1.0) -> _Recipe:
-    """log(1 + exp(beta * x)) / beta."""
+    """log(1 + exp(beta * x)) / beta, with beta > 0."""
     if beta <= 0:
         raise ValueError(f"beta is {beta:g} in the compute type; expected more than 0")
     return _Recipe("unit_softplus") if beta == 1 else _Recipe("softplus", beta)
@@ -169,7 +169,7 @@ def softplus(beta: float = 1.0) -> _Recipe:
 
 @_declare(saves="y")
 def soft_relu(threshold: _Bound = 40.0) -> _Recipe:
-    """softplus(clip(x, -threshold, threshold))."""
+    """softplus(clip(x, -threshold, threshold)), with threshold >= 0."""
     return _Recipe("soft_relu", _not_negative(threshold))
 
 
@@ -181,13 +181,13 @@ def tanh_shrink() -> _Recipe:
 
 @_declare(saves="x")
 def hard_shrink(threshold: _Bound = 0.5) -> _Recipe:
-    """x if abs(x) > threshold, else 0."""
+    """x if abs(x) > threshold, else 0, with threshold >= 0."""
     return _Recipe("hard_shrink", _not_negative(threshold))
 
 
 @_declare(saves="x")
 def softshrink(threshold: _Bound = 0.5) -> _Recipe:
-    """sign(x) * max(abs(x) - threshold, 0)."""
+    """sign(x) * max(abs(x) - threshold, 0), with threshold >= 0."""
     return _Recipe("softshrink", _not_negative(threshold))
 
 

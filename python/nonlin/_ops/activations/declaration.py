@@ -28,7 +28,7 @@ class Declaration:
         self._choose = choose
         parameters = inspect.signature(choose).parameters
         self.defaults = {name: each.default for name, each in parameters.items()} | defaults
-        self._kinds = {name: parameter.annotation for name, parameter in parameters.items()}
+        self.kinds = {name: parameter.annotation for name, parameter in parameters.items()}
         self._usual_recipes: dict[DType, Recipe | None] = {}
         self._usual_recipes = self.recipes({})
 
@@ -82,7 +82,7 @@ class Declaration:
         return {name: self._check(function, name, value, compute) for name, value in params.items()}
 
     def _check(self, function: str, name: str, value: object, compute: DType) -> float | str:
-        kind = self._kinds[name]
+        kind = self.kinds[name]
         if get_origin(kind) is not Literal:
             return real_parameter(function, name, value, compute, may_be_infinite=kind is Bound)
         return choice(function, name, value, get_args(kind))
