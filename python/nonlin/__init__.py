@@ -1,8 +1,10 @@
 """Fast, accurate nonlinear layers of neural networks, for NumPy arrays."""
 
+# Type checkers read __init__.pyi, which tools/write_stub.py writes from what is exported here.
+
 import types as _types
 
-from nonlin import _stored_names
+from nonlin import _core, _stored_names
 from nonlin._capture.function import capture as capture
 from nonlin._core import BackendError as BackendError
 from nonlin._device.backends import use_backend as use_backend
@@ -27,6 +29,7 @@ from nonlin._tensor.tape import no_grad as no_grad
 from nonlin._tensor.tensor import Tensor as Tensor
 from nonlin._tensor.tensor import from_dlpack as from_dlpack
 
+__version__ = _core.version
 ACTIVATIONS = _types.MappingProxyType(_DECLARED)
 
 _stored_names.pin()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -21,7 +22,7 @@ class Stage:
     dtype: str
     #: For each case.
     inputs: int
-    isas: list[str]
+    isas: Sequence[str]
     cases: list[Case]
 
     def measure(self, case: Case) -> dict[str, Any]:

@@ -2,12 +2,12 @@
 
 import functools
 import operator
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, SupportsIndex
 
 from numpy.exceptions import AxisError
 
-Axis = int | tuple[int, ...] | None
+Axis = SupportsIndex | Sequence[SupportsIndex] | None
 
 
 def checked_axis(function: str, axis: Any, rank: int) -> int:

@@ -7,7 +7,7 @@ import types
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from nonlin._capture.trace import Trace
 from nonlin._device.device import HOST
 from nonlin._device.gpu import device_named
 from nonlin._device.recording import PACK_BYTES
+from nonlin._ops.activations.activation import Activation
+from nonlin._ops.layer import Layer
 from nonlin._tensor import tracing
 from nonlin._tensor.tape import Node, is_taping
 from nonlin._tensor.tensor import Tensor
@@ -119,8 +121,9 @@ class Captured(Generic[Result]):
             result: Result = recorded.result(graph.run(inputs))
             return result
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+    def __get__(self, instance: object, owner: type | None = None) -> "Captured[Result]":
+        # A bound method passes `stats` on.
+        return self if instance is None else types.MethodType(self, instance)  # type: ignore[return-value]
 
     def stats(self) -> Stats:
         """`ops`, `kernels`, `peak_bytes` and `unplanned_bytes` of the last call."""
@@ -201,7 +204,11 @@ def _is_array(value: object) -> bool:
     return is_array_like and not isinstance(value, np.generic)
 
 
-def capture(function: Callable[..., Result]) -> Captured[Result]:
+@overload
+def capture(function: Activation | Layer) -> Captured[Tensor]: ...
+@overload
+def capture(function: Callable[..., Result]) -> Captured[Result]: ...
+def capture(function: Any) -> Captured[Any]:
     """Run `function` once for each signature, and replay its ops natively from then on.
 
     The signature is the arrays' shapes, types and devices, and the other arguments' values. Arrays

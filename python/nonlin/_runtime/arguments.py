@@ -2,9 +2,11 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+
+Flag: TypeAlias = "int | np.bool_ | np.integer[Any]"
 
 
 def integer(function: str, name: str, value: Any, low: int, high: int) -> int:

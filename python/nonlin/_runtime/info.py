@@ -1,6 +1,6 @@
 """What can run in this process."""
 
-from typing import Any
+from typing import TypedDict
 
 from nonlin import _core
 from nonlin._core import BackendError
@@ -8,6 +8,14 @@ from nonlin._runtime.cuda import cuda, load_cudnn
 
 AVAILABLE = "available"
 BACKEND_NAMES = ("cpu", "cuda", "cudnn")
+
+
+class Info(TypedDict):
+    version: str
+    isa: str
+    isas: tuple[str, ...]
+    threads: int
+    backends: dict[str, str]
 
 
 def backend_state(name: str) -> str:
@@ -27,7 +35,7 @@ def backends() -> tuple[str, ...]:
     return tuple(name for name in BACKEND_NAMES if backend_state(name) == AVAILABLE)
 
 
-def info() -> dict[str, Any]:
+def info() -> Info:
     """The version, the instruction set in use and the usable ones, the threads and the backends.
 
     `backends` maps each name to "available", or to the reason why it is missing.

@@ -21,7 +21,7 @@ from nonlin._ops.arithmetic import Binary, Matmul, Sum, negate
 from nonlin._ops.dispatch import apply
 from nonlin._ops.moves import Copy, Move, Reshape, Transpose
 from nonlin._ops.op import OUT
-from nonlin._runtime.arguments import flag
+from nonlin._runtime.arguments import Flag, flag
 from nonlin._tensor import tracing
 from nonlin._tensor.tape import Node, is_taping, no_grad
 
@@ -57,7 +57,7 @@ class Tensor:
         *,
         dtype: DTypeLike | None = None,
         device: str | None = None,
-        requires_grad: bool = False,
+        requires_grad: Flag = False,
     ) -> None:
         is_tensor = isinstance(data, Tensor)
         self._array: Array = data._array if is_tensor else _array_of(data)
@@ -130,7 +130,7 @@ class Tensor:
         """A view with the axes reversed."""
         return self._apply(Transpose())
 
-    def reshape(self, *shape: Any, allowzero: bool = False) -> "Tensor":
+    def reshape(self, *shape: Any, allowzero: Flag = False) -> "Tensor":
         """A view if the tensor is in C order, and otherwise a copy.
 
         One length may be -1. As in ONNX, 0 keeps that dimension, unless `allowzero`.
@@ -156,11 +156,11 @@ class Tensor:
             apply(Copy("assign", self.dtype), {"value": value, "like": self}, self.detach())
         return self
 
-    def sum(self, axis: Axis = None, keepdims: bool = False) -> "Tensor":
-        return self._apply(Sum("sum", self.shape, axis, keepdims))
+    def sum(self, axis: Axis = None, keepdims: Flag = False) -> "Tensor":
+        return self._apply(Sum("sum", self.shape, axis, keepdims))  # type: ignore[arg-type]
 
-    def mean(self, axis: Axis = None, keepdims: bool = False) -> "Tensor":
-        return self._apply(Sum("mean", self.shape, axis, keepdims))
+    def mean(self, axis: Axis = None, keepdims: Flag = False) -> "Tensor":
+        return self._apply(Sum("mean", self.shape, axis, keepdims))  # type: ignore[arg-type]
 
     def numpy(self) -> NDArray[Any]:
         """A view on the CPU. From a GPU, a copy, which waits for the work that is queued."""

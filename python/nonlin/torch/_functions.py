@@ -232,14 +232,14 @@ def cross_entropy(
     logits = _autocast.widened(_floating("cross_entropy", input), on=("cpu", "cuda"))
     if size_average is not None or reduce is not None:
         reduction = private.legacy_reduction(size_average, reduce)
-    return nl.cross_entropy(
+    return nl.cross_entropy(  # type: ignore[call-overload]
         logits,
         target,
         axis=1 if logits.ndim > 1 else 0,
         weight=weight,
         ignore_index=ignore_index,
         label_smoothing=label_smoothing,
-        reduction=reduction,  # type: ignore[arg-type]
+        reduction=reduction,
     )
 
 
