@@ -48,7 +48,10 @@ def stages(only: list[str]) -> dict[str, Stage]:
     install = f"{python} -m pip install --no-index --no-deps --no-compile --target"
     build = (
         # After a failed build, no stage should test the one before it.
-        f"rm -rf {site} {tools} && {install} {tools} {wheels}/*.whl && "
+        f"set -e; rm -rf {site}; "
+        # Installing the same pybind11 again would have all that includes it compiled again.
+        f"if ! ls {wheels} | cmp -s - {tools}/wheels.txt; then rm -rf {tools}; "
+        f"{install} {tools} {wheels}/*.whl; ls {wheels} >{tools}/wheels.txt; fi; "
         f"{install} {site} --verbose --no-build-isolation -Cbuild-dir={objects} "
         # CMake would prefer the machine's own pybind11, which may be too old.
         f"-Ccmake.define.pybind11_DIR={tools}/pybind11/share/cmake/pybind11 ."
