@@ -96,6 +96,7 @@ def test_inductor():
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
+@pytest.mark.heavy
 def test_inductor_keeps_an_input_that_its_graph_overwrites():
     compiled = torch.compile(nt.ELU(inplace=True), fullgraph=True)
     assert_compiles_alike(lambda x: compiled(x * 1), nt.elu, *leaves((9,)))
