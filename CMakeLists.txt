@@ -66,9 +66,11 @@ endfunction()
 
 nonlin_add_isa(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  # Skylake decodes a loop anew each time if one of its jumps crosses a 32-byte boundary.
+  set(aligned_jumps $<$<CXX_COMPILER_ID:GNU>:-Wa$<COMMA>-mbranches-within-32B-boundaries>)
   # GCC's scheduler would shuffle the halves of cache lines, and Intel's cores store those slowly.
-  nonlin_add_isa(avx2 -mavx2 -mfma -mf16c $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns2>)
-  nonlin_add_isa(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c)
+  nonlin_add_isa(avx2 -mavx2 -mfma -mf16c $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns2> ${aligned_jumps})
+  nonlin_add_isa(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c ${aligned_jumps})
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   nonlin_add_isa(neon)
 endif()

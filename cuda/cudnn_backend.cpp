@@ -7,6 +7,7 @@
 #include "cuda/libraries/cudnn.h"
 #include "cuda/operations.h"
 #include "cuda/staged.h"
+#include "ops/list.h"
 #include "ops/rows/list.h"
 
 namespace nonlin::cuda {

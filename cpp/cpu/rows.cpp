@@ -28,6 +28,8 @@ class RowRun {
     require((kernel_.has_result || !call.out) && (kernel_.has_value || !call.values) &&
                 (kernel_.traits.has_labels || !call.labels),
             "the op has no use for one of these arrays");
+    require(call.other || !kernel_.traits.has_other || kernel_.traits.has_labels,
+            "the op needs a second array");
     if (call.weights) Elements(*call.weights).copy_to(weights_[0], 0, layout_.length);
     if (call.labels) labels_.emplace(*call.labels);
     if (call.values) values_.emplace(*call.values);

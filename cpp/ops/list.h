@@ -1,11 +1,7 @@
 // Every elementwise kernel: the name by which Python asks for it, and its struct.
 #pragma once
 
-#include <algorithm>
-#include <span>
-#include <stdexcept>
-#include <string>
-#include <string_view>
+#include "ops/lookup.h"
 
 // clang-format off
 #define NL_FOR_EACH_OP(X)                  \
@@ -75,15 +71,8 @@
 
 namespace nonlin {
 
-#define NL_OP_NAME(name, Op) name,
 inline constexpr const char* kOpNames[] = {NL_FOR_EACH_OP(NL_OP_NAME)};
 inline constexpr int kOpCount = std::size(kOpNames);
-
-inline int index_among(std::span<const char* const> names, std::string_view name) {
-  const auto found = std::ranges::find(names, name);
-  if (found != names.end()) return int(found - names.begin());
-  throw std::invalid_argument("there is no kernel named " + std::string(name));
-}
 
 inline int op_index(std::string_view name) { return index_among(kOpNames, name); }
 

@@ -25,19 +25,9 @@
 // The structs of arithmetic.h have only the binary pass, `V combine(V a, V b)`.
 #pragma once
 
-#include "core/elementwise.h"
-#include "simd/vec.h"
+#include "ops/lookup.h"
 
 namespace nonlin::NL_ISA {
-
-template <class Op>
-NL_INLINE Op make_op(const Params& params) {
-  if constexpr (requires { Op{params}; }) {
-    return Op{params};
-  } else {
-    return Op{};
-  }
-}
 
 template <Pass kPass, class Op, class V>
 inline constexpr bool kHasPass =

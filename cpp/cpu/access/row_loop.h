@@ -148,7 +148,7 @@ class RowLoop {
     if (layout_.blocks == 1) {
       RowTile<T> tile = load(origin_of(0), slot);
       // With several rows the stages overlap, which keeps the memory busy with unaligned stores.
-      if (tile.out && !tile.columns && !is_short(tile) && tile.rows > 1)
+      if (kernel_.overlaps && !tile.columns && !is_short(tile) && tile.rows > 1)
         tile.stream = false, tile.ahead = 0;
       tile.does_sums = true;
       hooks.before_finish(tile, origin_of(0));

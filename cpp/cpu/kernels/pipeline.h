@@ -58,7 +58,7 @@ template <class Function, class Make>
 NL_INLINE void run_overlapped(Function f, int64_t count, Make make) {
   using S = Stages<Function, decltype(make(0, 0))>;
   const auto& tile = make(0, 0).tile;
-  if constexpr (Function::has_result) {
+  if constexpr (Function::overlaps) {
     if (count > 1 && tile.does_sums && tile.out) {
       for (int64_t i = 0; i < 2; ++i) run_alone(typename S::Maximum{make(i, 0)});
       run_alone(typename S::Sums{f.op, make(0, 0)});

@@ -20,21 +20,26 @@ struct RowStages {
   static constexpr bool kIsCheap = !kTraits.needs_max;
   /// The registers in a row of a bundle. Each costs a rounding, which longer rows compensate.
   static constexpr int kMaxBundled = kIsCheap && Info::has_result ? 4 : 8;
-  static constexpr bool has_result = Info::has_result;
+  static constexpr bool has_result = Info::has_result, overlaps = has_result && !Info::has_value;
+  static constexpr bool kMasks = kTraits.neutral_x != kTraits.neutral_x;
+  static constexpr double kPadding = kTraits.needs_max ? -V::infinity
+                                     : kMasks          ? 0
+                                                       : kTraits.neutral_x;
 
   const Op& op;
 
   static NL_INLINE Element<V> element(auto at, const RowTile<T>& tile) {
-    Element<V> e{at.load(tile.x, kTraits.needs_max ? -V::infinity : 0), 0, 1};
-    if (kTraits.has_other && tile.other) e.other = at.load(tile.other);
+    Element<V> e{at.load(tile.x, kPadding), 0, 1};
+    if (kTraits.has_other && (!kTraits.has_labels || tile.other)) e.other = at.load(tile.other);
     if (kTraits.has_weights && tile.weights) e.weight = at.load(tile.weights);
     return e;
   }
 
   static NL_INLINE Row finish(const Op& op, auto sweep) {
     Totals<V> totals;
+    totals.sums[kTraits.sums - 1] = 0;
     if constexpr (kTraits.needs_max) totals.max = sweep.get(kRowMax);
-    for_each_sum<false>(op, [&](int i) NL_LAMBDA { totals.sums[i] = sweep.get(kSums + i); });
+    for_each_sum(op, [&](int i) NL_LAMBDA { totals.sums[i] = sweep.get(kSums + i); });
     totals.dvalue = sweep.get(kDvalue);
     totals.label_x = sweep.get(kLabelX);
     totals.label_weight = sweep.get(kLabelWeight);
@@ -78,7 +83,8 @@ struct RowStages {
       V terms[kTraits.sums];
       V kept = reduce_element(op, element(at, tile), row_max, terms);
       if (Info::keeps && tile.kept) kept.store(tile.kept + at.kept);
-      for_each_sum(op, [&](int i) NL_LAMBDA { totals[i].add(at.masked(terms[i])); });
+      for_each_sum(
+          op, [&](int i) NL_LAMBDA { totals[i].add(kMasks ? at.masked(terms[i]) : terms[i]); });
     }
     NL_INLINE void finish() {
       for_each_sum(op, [&](int i) NL_LAMBDA { sweep.put_sum(kSums + i, totals[i]); });
@@ -93,12 +99,16 @@ struct RowStages {
 
     NL_INLINE V value(auto at) {
       const RowTile<T>& tile = sweep.tile;
-      Element<V> e = element(at, tile);
       if constexpr (Info::keeps) {
         V unused[kTraits.sums];
-        e.x = tile.kept ? V::load(tile.kept + at.kept) : op.reduce(e, sweep.get(kRowMax), unused);
+        V kept = tile.kept ? V::load(tile.kept + at.kept)
+                           : op.reduce(element(at, tile), sweep.get(kRowMax), unused);
+        Element<V> e = element(at, tile);
+        e.x = kept;
+        return op.result(row, e);
+      } else {
+        return op.result(row, element(at, tile));
       }
-      return op.result(row, e);
     }
     NL_INLINE void finish() {
       if (sweep.tile.does_sums) publish(row, sweep);
@@ -136,7 +146,7 @@ struct RowStages {
   }
 
   static constexpr RowKernel<T> kernel() {
-    return {run, merge, kTraits, Info::keeps, Info::has_result, Info::has_value};
+    return {run, merge, kTraits, Info::keeps, has_result, Info::has_value, overlaps};
   }
 };
 

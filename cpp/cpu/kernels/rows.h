@@ -52,6 +52,8 @@ struct RowKernel {
   void (*merge)(const Params&, const RowTile<T>&, int64_t blocks);
   RowTraits traits;
   bool keeps, has_result, has_value;
+  /// Whether it works on three long rows at once. For a loss that was measured to be slower.
+  bool overlaps;
 };
 
 template <class T>

@@ -20,6 +20,7 @@
 namespace nonlin::NL_ISA {
 
 /// How far along the rows, and how many elements are left of them where a vector's worth is not.
+/// The count is taken with a mask, which tells the compiler its range.
 template <bool kRagged>
 struct Position {
   int64_t along, count;
@@ -30,7 +31,7 @@ NL_INLINE void for_each_position(int64_t length, Visit visit) {
   int64_t along = 0;
   for (; along + kLength <= length; along += kLength) visit(Position<false>{along, kLength});
   if constexpr (kLength > 1)
-    if (along < length) visit(Position<true>{along, length % kLength});
+    if (along < length) visit(Position<true>{along, length & (kLength - 1)});
 }
 
 template <class V, bool kRagged>
@@ -74,7 +75,7 @@ struct RowBundle {
 
   NL_INLINE void for_each(auto visit) const {
     if constexpr (kFitOne) {
-      visit(Position<true>{0, tile.length % (2 * V::width)});
+      visit(Position<true>{0, tile.length & (2 * V::width - 1)});
     } else {
       for_each_position<V::width>(tile.length, visit);
     }

@@ -19,7 +19,8 @@ struct CrossEntropy {
                                        .needs_max = true,
                                        .has_other = kDense,
                                        .has_weights = kDense,
-                                       .has_labels = true};
+                                       .has_labels = true,
+                                       .neutral_x = kDense ? V::nan : -V::infinity};
   struct Row {
     V value, at_label;
     /// The gradient is scale exp(x - max) - dloss c.

@@ -1,7 +1,6 @@
 // Every function over rows: the name by which Python asks for it, and its struct.
 #pragma once
 
-#include "ops/list.h"
 #include "ops/rows/cross_entropy.h"
 #include "ops/rows/softmax.h"
 #include "ops/rows/sum.h"

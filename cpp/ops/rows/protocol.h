@@ -19,7 +19,7 @@
 // higher. An op that needs fewer sums under some parameters can say so in `int sums_in_use()`.
 #pragma once
 
-#include "ops/passes.h"
+#include "ops/lookup.h"
 
 namespace nonlin {
 
@@ -30,13 +30,16 @@ struct RowTraits {
   /// Whether `max` is the row's largest x. It is never -infinity, so that x - max is not NaN.
   bool needs_max = false;
   bool has_other = false, has_weights = false, has_labels = false;
+  /// An x whose terms are all 0 beside an `other` of 0, if there is one. A CPU fills the lanes past
+  /// a row's end with it, and otherwise has to mask their terms.
+  double neutral_x = std::numeric_limits<double>::quiet_NaN();
 };
 
 }  // namespace nonlin
 
 namespace nonlin::NL_ISA {
 
-/// Without such an array, `other` is 0 and `weight` is 1.
+/// Without weights, `weight` is 1. An op with labels may get no `other`, which is then 0.
 template <class V>
 struct Element {
   V x, other, weight;
@@ -72,16 +75,15 @@ NL_INLINE V reduce_element(const Op& op, Element<V> e, V max, V* terms) {
   }
 }
 
-/// Calls visit(i) for each sum, or with `kInUse` each in use. It is no loop, so that the sums stay
-/// in registers.
-template <bool kInUse = true, int kIndex = 0, class Op, class Visit>
+/// Calls visit(i) for each sum in use. It is no loop, so that the sums stay in registers.
+template <int kIndex = 0, class Op, class Visit>
 NL_INLINE void for_each_sum(const Op& op, Visit visit) {
   if constexpr (kIndex < Op::traits.sums) {
-    if constexpr (kInUse && kIndex > 0 && requires { op.sums_in_use(); }) {
+    if constexpr (kIndex > 0 && requires { op.sums_in_use(); }) {
       if (kIndex >= op.sums_in_use()) return;
     }
     visit(kIndex);
-    for_each_sum<kInUse, kIndex + 1>(op, visit);
+    for_each_sum<kIndex + 1>(op, visit);
   }
 }
 

@@ -10,7 +10,7 @@ namespace nonlin::NL_ISA {
 /// exp(x - max) / sum. Within 16 + (max - x) ULP.
 template <class V>
 struct Softmax {
-  static constexpr RowTraits traits = {.sums = 1, .needs_max = true};
+  static constexpr RowTraits traits = {.sums = 1, .needs_max = true, .neutral_x = -V::infinity};
   /// A row's sum is at least 1, unless it is all -infinity.
   V least_sum;
 
@@ -51,7 +51,7 @@ struct LogSum {
 /// (x - max) - log(sum). Within 16 ULP, and the largest entry within 16 + (its lead) ULP.
 template <class V>
 struct LogSoftmax {
-  static constexpr RowTraits traits = {.sums = 2, .needs_max = true};
+  static constexpr RowTraits traits = {.sums = 2, .needs_max = true, .neutral_x = -V::infinity};
   struct Row {
     V max, log_sum;
   };
@@ -72,7 +72,8 @@ struct LogSoftmax {
 template <class V, bool kLog>
 struct SoftmaxGradient {
   /// The second sum counts the probabilities that are not 0.
-  static constexpr RowTraits traits = {.sums = 2, .has_other = true};
+  static constexpr RowTraits traits = {
+      .sums = 2, .has_other = true, .neutral_x = kLog ? -V::infinity : 0};
   struct Row {
     V sum, nonzero;
   };

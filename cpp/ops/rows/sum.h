@@ -7,7 +7,7 @@ namespace nonlin::NL_ISA {
 /// A row's value is its sum over a divisor. The error does not grow with the row's length.
 template <class V>
 struct Sum {
-  static constexpr RowTraits traits = {.sums = 1};
+  static constexpr RowTraits traits = {.sums = 1, .neutral_x = 0};
   struct Row {
     V value;
   };

@@ -1,6 +1,5 @@
 """Which axes a layer works along, and the order in which a backend is given them."""
 
-import functools
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, SupportsIndex
@@ -43,10 +42,3 @@ def outermost_first(strides: tuple[int, ...], axes: Iterable[int]) -> list[int]:
     if 0 in strides:
         return sorted(axes)
     return sorted(axes, key=lambda axis: (-abs(strides[axis]), axis))
-
-
-@functools.lru_cache(64)
-def rows_last(strides: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, ...]:
-    """An order of all axes that ends with these."""
-    others = (axis for axis in range(len(strides)) if axis not in axes)
-    return (*outermost_first(strides, others), *outermost_first(strides, axes))
