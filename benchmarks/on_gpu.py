@@ -146,7 +146,7 @@ def cells(names: list[str], threads: int) -> Iterator[Cell]:
                     )
                     # Conventions differ at kinks, which a 16-bit sample often lands on.
                     if agrees.float().mean() < 1 - 2 * tolerance:
-                        raise AssertionError(f"{row} in {dtype}: {contender} disagrees")
+                        row += f" ({contender} DISAGREES)"  # The other cells are still wanted.
                 seconds = seconds_per_call(
                     calls | {COPY: partial(torch.empty_like(result).copy_, result)}
                 )
