@@ -25,11 +25,9 @@ class RowRun {
         loop_(layout_, arrays_, kernel_, call.params),
         group_labels_(call.labels ? loop_.slots() : 0, layout_.group_rows),
         group_totals_(is_reduced_ ? 1 : 0, layout_.groups) {
-    require((kernel_.has_result || !call.out) && (kernel_.has_value || !call.values) &&
-                (kernel_.traits.has_labels || !call.labels),
-            "the op has no use for one of these arrays");
-    require(call.other || !kernel_.traits.has_other || kernel_.traits.has_labels,
-            "the op needs a second array");
+    kernel_.traits.check(call);
+    require((kernel_.has_result || !call.out) && (kernel_.has_value || !call.values),
+            "this op has no such output");
     if (call.weights) Elements(*call.weights).copy_to(weights_[0], 0, layout_.length);
     if (call.labels) labels_.emplace(*call.labels);
     if (call.values) values_.emplace(*call.values);

@@ -19,6 +19,7 @@
 // higher. An op that needs fewer sums under some parameters can say so in `int sums_in_use()`.
 #pragma once
 
+#include "core/rows.h"
 #include "ops/lookup.h"
 
 namespace nonlin {
@@ -33,6 +34,14 @@ struct RowTraits {
   /// An x whose terms are all 0 beside an `other` of 0, if there is one. A CPU fills the lanes past
   /// a row's end with it, and otherwise has to mask their terms.
   double neutral_x = std::numeric_limits<double>::quiet_NaN();
+
+  constexpr bool may_lack_other() const { return has_other && has_labels; }
+  /// Throws unless the call has the inputs that the op reads.
+  void check(const RowCall& call) const {
+    require(has_other == bool(call.other) || may_lack_other(),
+            "wrong number of inputs for this op");
+    require(has_labels || !call.labels, "this op takes no labels");
+  }
 };
 
 }  // namespace nonlin

@@ -75,7 +75,8 @@ struct SoftmaxGradient {
   static constexpr RowTraits traits = {
       .sums = 2, .has_other = true, .neutral_x = kLog ? -V::infinity : 0};
   struct Row {
-    V sum, nonzero;
+    V sum;
+    MaskOf<V> is_all_zero;
   };
   bool safe;
 
@@ -85,10 +86,10 @@ struct SoftmaxGradient {
     terms[0] = kLog ? e.other : e.other * e.x;
     terms[1] = select(e.x == (kLog ? -V::infinity : 0), V(0), 1);
   }
-  NL_INLINE Row finish(Totals<V> totals) const { return {totals.sums[0], totals.sums[1]}; }
+  NL_INLINE Row finish(Totals<V> totals) const { return {totals.sums[0], totals.sums[1] == 0}; }
   NL_INLINE V result(Row row, Element<V> e) const {
     V dx = kLog ? fma(-exp(e.x), row.sum, e.other) : e.x * (e.other - row.sum);
-    return safe ? select(row.nonzero == 0, 0, dx) : dx;
+    return safe ? select(row.is_all_zero, 0, dx) : dx;
   }
 };
 

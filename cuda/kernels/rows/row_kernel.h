@@ -16,7 +16,7 @@ struct RowLaunch : scalar::RowOpInfo<Op, V> {
   static constexpr RowTraits traits = Op::traits;
   static constexpr bool writes = scalar::RowOpInfo<Op, V>::has_result;
   /// Whether there are kernels that keep a row in registers.
-  static constexpr bool is_held = writes && !traits.has_weights;
+  static constexpr bool is_held = writes && !traits.has_weights && !traits.may_lack_other();
   /// A block has 64 Ki registers, which is 64 numbers for each of these threads. The sums of a loss
   /// are in double, and short, so that their time is that of one thread.
   static constexpr int threads = sizeof(T) == 8 ? 512 : 1024;

@@ -63,11 +63,11 @@ class HeldShare {
   NL_DEVICE HeldShare(const Rows& rows, int64_t row, Index first, Index end)
       : rows_(rows), row_(row), first_(first), end_(end) {}
 
-  NL_DEVICE void load(const Row& x, const Row& other) {
+  NL_DEVICE void load(const Row& x, const Row& other, bool is_given) {
     Packed packs[kPacks][2] = {};
     for_each_pack([&](int pack, Index at) {
       packs[pack][0] = x.load(at);
-      if (kHasOther && rows_.other.starts.data) packs[pack][1] = other.load(at);
+      if (kHasOther && is_given) packs[pack][1] = other.load(at);
     });
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
@@ -75,7 +75,8 @@ class HeldShare {
       packs[pack][1].unpack(other_[pack]);
     }
   }
-  NL_DEVICE void load() { load({rows_.x, row_}, {rows_.other, row_}); }
+  /// Only for an op that always gets its other array. Asking would cost a register too many.
+  NL_DEVICE void load() { load({rows_.x, row_}, {rows_.other, row_}, true); }
 
   template <class Visit>
   NL_DEVICE void read(Visit visit) {
@@ -155,7 +156,7 @@ class StreamedShare {
 #pragma unroll 1
     for (int64_t at = first_; at < end_; at += kPacks * Row::width * rows_.team) {
       Batch batch(rows_, row_, at, end_);
-      batch.load(x, other);
+      batch.load(x, other, rows_.other.starts.data);
       visit(batch);
     }
   }

@@ -11,6 +11,7 @@ template <template <class> class Function, class S>
 void launch_op(const Queue& queue, const RowCall& call, RowPlan& plan, const RowExtras& extras) {
   using V = Vec<std::conditional_t<kIsHalf<S>, scalar::HalfResult, S>>;
   using Op = Function<V>;
+  Op::traits.check(call);
   const Op op = scalar::make_op<Op>(call.params);
   if (plan.access == RowAccess::packs) {
     launch_rows<V, TypedRow<S, kPackWidth<S>>>(queue, op, plan, extras);
