@@ -173,10 +173,9 @@ class HostGraph(Graph):
         try:
             self._native.run([address for _, address in memory.values()])
         except IndexError:
-            if not (checked := self._steps[self._native.finished].labels):
-                raise
-            labels, explain = checked
-            raise explain(self._located(labels, memory, None)) from None
+            if checked := self._steps[self._native.finished].labels:
+                checked[1](self._located(checked[0], memory, None))
+            raise
         return [self._located(array, memory, None) for array in self._outputs]
 
 

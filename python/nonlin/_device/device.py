@@ -84,12 +84,13 @@ class Device(ABC):
         return result
 
     @contextmanager
-    def checking_labels(self, labels: Array, explain: Callable[[Any], Exception]) -> Iterator[None]:
-        """Around a backend's call that may find a bad label, which `explain` then describes."""
+    def checking_labels(self, labels: Array, check: Callable[[Any], None]) -> Iterator[None]:
+        """Around a backend's call that may find a bad label, for which `check` then raises."""
         try:
             yield
         except IndexError:
-            raise explain(labels) from None
+            check(labels)
+            raise
 
     def _dense(self, shape: Sequence[int], dtype: DType, order: Sequence[int]) -> Array:
         # NumPy refuses a shape whose size overflows.

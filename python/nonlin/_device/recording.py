@@ -9,7 +9,7 @@ import numpy as np
 
 from nonlin import _core
 from nonlin._array import trees
-from nonlin._array.layouts import extent, owner_of
+from nonlin._array.layouts import extent
 from nonlin._array.remote import RemoteArray
 from nonlin._array.types import Array
 from nonlin._core import Backend
@@ -55,8 +55,8 @@ class Step:
     backend: str
     method: str
     args: tuple[Any, ...]
-    #: Labels that the call checks, and what describes a bad one.
-    labels: tuple[Array, Callable[[Any], Exception]] | None = None
+    #: Labels that the call checks, and what raises the error for a bad one.
+    labels: tuple[Array, Callable[[Any], None]] | None = None
 
     @property
     def reads(self) -> list[Array]:
@@ -111,15 +111,12 @@ class Recording(Device):
     def check_holds(self, function: str, name: str, array: Array) -> None:
         self.real.check_holds(function, name, array)
 
-    def owns(self, array: Array) -> bool:
-        return isinstance(owner := owner_of(array), Buffer) and owner in self.buffers
-
     @contextmanager
-    def checking_labels(self, labels: Array, explain: Callable[[Any], Exception]) -> Iterator[None]:
+    def checking_labels(self, labels: Array, check: Callable[[Any], None]) -> Iterator[None]:
         yield
         # A GPU does not check, and probabilities are no labels.
         if self.name == "cpu" and self.steps[-1].has_labels:
-            self.steps[-1].labels = labels, explain
+            self.steps[-1].labels = labels, check
 
 
 class _Recorder:

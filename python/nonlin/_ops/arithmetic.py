@@ -123,9 +123,6 @@ class Scale(Linear):
     stored_name = "arithmetic.Scale"
     is_arithmetic = True
 
-    def signature(self, shapes: Shapes) -> Signature:
-        return same_shape(shapes, self.results)
-
     def formula(self, xp: Any, values: Values) -> Values:
         return {OUT: values["x"] * self.factor}
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nonlin._array.axes import checked_axis
 from nonlin._array.parameters import real_parameter
@@ -82,15 +81,11 @@ class Loss(Op):
         values, shape = dict(values), values["logits"].shape
         divisor: Any = np.float64(math.prod(np.delete(shape, self.axis).tolist()))
         if np.ndim(values["target"]) < len(shape):
-            check = functools.partial(
-                _check_labels, self.function, shape[self.axis], self.ignore_index
-            )
-            values["target"] = blocks.checked(values["target"], check)
-            counted: Values = {
-                name: values[name] for name in ("target", "weight") if name in values
-            }
-            count = _LabelWeight(self.function, self.ignore_index)
-            divisor = blocks.map(count, counted, {OUT: FLOAT64})[OUT]
+            check = functools.partial(self.check_labels, shape[self.axis])
+            counted = {"target": blocks.checked(values["target"], check)}
+            counted |= {"weight": values["weight"]} if "weight" in values else {}
+            values |= counted
+            divisor = blocks.map(_LabelWeight(**vars(self)), counted, {OUT: FLOAT64})[OUT]
         if self.reduction != "mean":
             return blocks.map(self, values, types)
 
@@ -106,6 +101,16 @@ class Loss(Op):
                 total = blocks.map(Forward(**summed), values, {OUT: FLOAT64})[OUT]
                 results[name] = divided(total, dtype)
         return results
+
+    def check_labels(self, classes: int, labels: Any, origin: Any = 0) -> None:
+        """`origin` is where the labels start, if they are a block of a larger array."""
+        if (bad := ((labels < 0) | (labels >= classes)) & (labels != self.ignore_index)).any():
+            position = tuple(int(i) for i in np.unravel_index(np.argmax(bad), labels.shape))
+            raise ValueError(
+                f"{self.function}: target{np.add(position, origin).tolist() or ''} is "
+                f"{labels[position]}; expected a label from 0 to {classes - 1}, "
+                f"or ignore_index ({self.ignore_index})"
+            ) from None
 
 
 class Forward(Loss):
@@ -169,19 +174,15 @@ class Backward(Loss, Gradient):
         return {OUT: dlogits}
 
 
-@dataclass
-class _LabelWeight(Underived):
+class _LabelWeight(Underived, Loss):
     """Takes checked labels as target, and perhaps weight. Gives its part of a divisor."""
 
-    function: str
-    ignore_index: int
     stored_name = "cross_entropy_ops.LabelWeight"
 
     def signature(self, shapes: Shapes) -> Signature:
         *others, classes = range(len(shapes["target"]) + 1)
-        return Signature(
-            shapes, {"target": tuple(others), "weight": (classes,)}, {OUT: ()}, (classes,)
-        )
+        arguments = {"target": tuple(others), "weight": (classes,)}
+        return Signature(shapes, arguments, {OUT: ()}, (classes,))
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         labels = np.asarray(values["target"])
@@ -203,6 +204,7 @@ class _Call:
         self._axis = checked_axis(function, op.axis, len(shape))
         self._rows_shape = shape[: self._axis] + shape[self._axis + 1 :]
         self._classes = shape[self._axis]
+        self._check_labels = functools.partial(op.check_labels, self._classes)
         self._reduction = choice(function, "reduction", op.reduction, ("mean", "sum", "none"))
         self._loss_shape: Shape = self._rows_shape if self._reduction == "none" else ()
         self._ignore_index = integer(
@@ -241,8 +243,7 @@ class _Call:
     def run(self, loss: Array | None, dloss: Array | None, dlogits: Array | None) -> None:
         has_labels = self._target.ndim < self._logits.ndim
         is_dense = self._smoothing != 0 or not has_labels
-        explain = functools.partial(_bad_label, self._function, self._classes, self._ignore_index)
-        with self._device.checking_labels(self._target, explain):
+        with self._device.checking_labels(self._target, self._check_labels):
             rows.run(
                 self._device.backend(self._function),
                 "dense_cross_entropy" if is_dense else "label_cross_entropy",
@@ -278,22 +279,3 @@ class _Call:
         if target.dtype.kind not in "iu":
             raise TypeError(f"{function}: target has dtype {target.dtype}; expected integer labels")
         return target
-
-
-def _check_labels(function: str, classes: int, ignore_index: int, labels: Any, origin: Any) -> None:
-    kept = labels[labels != ignore_index]
-    if kept.size and not 0 <= kept.min() <= kept.max() < classes:
-        raise _bad_label(function, classes, ignore_index, labels, origin)
-
-
-def _bad_label(
-    function: str, classes: int, ignore_index: int, labels: NDArray[Any], origin: Any = 0
-) -> ValueError:
-    """`origin` is where the labels start, if they are a block of a larger array."""
-    bad = ((labels < 0) | (labels >= classes)) & (labels != ignore_index)
-    position = tuple(int(i) for i in np.unravel_index(np.argmax(bad), labels.shape))
-    index = np.add(position, origin).tolist()
-    return ValueError(
-        f"{function}: target{index or ''} is {labels[position]}; expected a "
-        f"label from 0 to {classes - 1}, or ignore_index ({ignore_index})"
-    )

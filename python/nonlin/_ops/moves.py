@@ -20,11 +20,14 @@ from nonlin._ops.signature import Shapes, Signature, same_shape
 
 
 class Linear(Op):
-    """Takes x, and is linear in it, so that its gradient saves nothing."""
+    """Linear in its x, so that the gradient saves nothing. By default it keeps the shape."""
 
     @abstractmethod
     def transposed(self, dy: Any) -> Any:
         """The gradient for x."""
+
+    def signature(self, shapes: Shapes) -> Signature:
+        return same_shape(shapes, self.results)
 
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
         return ()
@@ -126,9 +129,6 @@ class Move(Linear):
     target: str
     function = "to"
     stored_name = "moves.Move"
-
-    def signature(self, shapes: Shapes) -> Signature:
-        return same_shape(shapes, self.results)
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         return {OUT: transfer(values["x"], device_named(self.target))}

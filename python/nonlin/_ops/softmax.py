@@ -85,16 +85,10 @@ class AlongRows(Op):
     def signature(self, shapes: Shapes) -> Signature:
         return same_shape(shapes, self.results, self.axes(max(map(len, shapes.values()))))
 
-    def _run(
-        self, device: Device, suffix: str, inputs: list[Array], dtype: DType, out: object
-    ) -> Array:
-        axes, struct = (
-            self.axes(inputs[0].ndim),
-            "log_" * (self.variant == "log") + "softmax" + suffix,
-        )
-        return rows.mapped(
-            device, self.function, struct, [bool(self.safe)], axes, inputs, dtype, out
-        )
+    def _run(self, device: Device, inputs: list[Array], dtype: DType, out: object) -> Array:
+        struct = "log_" * (self.variant == "log") + "softmax" + "_backward" * (len(inputs) - 1)
+        axes, params = self.axes(inputs[0].ndim), [bool(self.safe)]
+        return rows.mapped(device, self.function, struct, params, axes, inputs, dtype, out)
 
 
 class Forward(AlongRows):
@@ -104,7 +98,7 @@ class Forward(AlongRows):
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         arrays, dtype = device.arrays(self.function, values)
-        return {OUT: self._run(device, "", [arrays["x"]], dtype, outs.get(OUT))}
+        return {OUT: self._run(device, [arrays["x"]], dtype, outs.get(OUT))}
 
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
         return () if self.variant == "passthrough" else (OUT,)
@@ -130,7 +124,7 @@ class Backward(AlongRows, Gradient):
         y, out = arrays.get("y", arrays["dy"]), outs.get(OUT)
         dy = broadcast_like(self.function, "dy", arrays["dy"], "y", y.shape)
         if self.variant != "passthrough":
-            return {OUT: self._run(device, "_backward", [y, dy], dtype, out)}
+            return {OUT: self._run(device, [y, dy], dtype, out)}
         self.axes(y.ndim)
         copy = elementwise.Recipe("identity").kernel(Pass.forward)
         return {OUT: elementwise.run(device, self.function, copy, (dy,), y, dtype, out)}
@@ -143,12 +137,8 @@ class Backward(AlongRows, Gradient):
         return {"dy": incoming[OUT]}
 
     def formula(self, xp: Any, values: Values) -> Values:
-        y, is_log = values["y"], self.variant == "log"
-        p, dy, axes = (
-            xp.exp(y) if is_log else y,
-            xp.broadcast_to(values["dy"], y.shape),
-            self.axes(y.ndim),
-        )
+        y, is_log, axes = values["y"], self.variant == "log", self.axes(values["y"].ndim)
+        p, dy = xp.exp(y) if is_log else y, xp.broadcast_to(values["dy"], y.shape)
 
         def row_sum(terms: Any) -> Any:
             return xp.sum(terms, axis=axes, keepdims=True) if axes else terms

@@ -20,9 +20,8 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
         return dict(torch.compiler.disable(call)(op, values, outs))
     tensors = _checked_tensors(op.function, values, outs)
     if op.is_arithmetic:
-        return dict(
-            op.formula(torch, {n: memory.as_tensor(op.function, n, v) for n, v in values.items()})
-        )
+        given = {name: memory.as_tensor(op.function, name, value) for name, value in values.items()}
+        return dict(op.formula(torch, given))
 
     if modes.may_be_transformed():
         modes.refuse_transforms(op.function, tensors)
@@ -139,13 +138,11 @@ def _check_writable(op: Op, name: str, out: object, *, by_torch: bool) -> None:
         )
 
 
-def _check_fits(
-    op: Op, name: str, out: torch.Tensor, result: torch.Tensor, needs_operator: bool
-) -> None:
+def _check_fits(op: Op, name: str, out: torch.Tensor, result: torch.Tensor, traced: bool) -> None:
     """copy_() would convert, broadcast and move."""
     subject = f"{op.function}: {out_name(name)}"
     for error, what in ((TypeError, "dtype"), (ValueError, "shape"), (BackendError, "device")):
         if (found := getattr(out, what)) != (wanted := getattr(result, what)):
             raise error(f"{subject} has {what} {found}; expected the result's, {wanted}")
-    if not needs_operator and overlaps_itself(memory.array_of(op.function, name, out)):
+    if not traced and overlaps_itself(memory.array_of(op.function, name, out)):
         raise ValueError(f"{subject} overlaps itself; expected memory of its own for each element")

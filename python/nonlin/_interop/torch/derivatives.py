@@ -17,13 +17,11 @@ def saves(op: Op, values: Collection[str], need: Collection[str]) -> Collection[
 
 def gradients(op: Op, incoming: Values, saved: Values, need: Collection[str]) -> Values:
     """`incoming` has a gradient for some of the op's results, by name."""
-    if not (by_formula := {name: incoming[name] for name in op.by_formula if name in incoming}):
-        found = dict(op.gradients(incoming, saved, need))
-    else:
-        found = _of_formula(op, by_formula, saved, need)
-        if others := {name: dy for name, dy in incoming.items() if name not in by_formula}:
-            for name, part in op.gradients(others, saved, need).items():
-                found[name] = part if found.get(name) is None else part + found[name]
+    by_formula = {name: dy for name, dy in incoming.items() if name in op.by_formula}
+    found = _of_formula(op, by_formula, saved, need) if by_formula else {}
+    if others := {name: dy for name, dy in incoming.items() if name not in by_formula}:
+        for name, part in op.gradients(others, saved, need).items():
+            found[name] = part if found.get(name) is None else part + found[name]
     return {name: found[name] for name in need if name in found}
 
 

@@ -105,7 +105,8 @@ class _Derivatives:
         saved: Saves = "x" if "x" in values else "y" if "y" in values else None
         self._arrays, self._dtype = device.arrays(op.function, values)
         self._recipe = op.recipe(self._dtype)
-        self._from_y = saved == "y"
+        self._first = Pass.first_from_y if saved == "y" else Pass.first
+        self._second = Pass.second_from_y if saved == "y" else Pass.second
 
         if not op.activation.suffices(saved, self._recipe):
             got = "only y" if saved else "no x"
@@ -120,17 +121,12 @@ class _Derivatives:
             self._like = broadcast_together(op.function, self._arrays)
 
     def first(self, out: object) -> Array:
-        kernel, inputs = self._link(Pass.first_from_y if self._from_y else Pass.first, "dy")
-        return elementwise.run(
-            self._device, self._function, kernel, inputs, self._like, self._dtype, out
-        )
+        link, like = self._link(self._first, "dy"), self._like
+        return elementwise.run(self._device, self._function, *link, like, self._dtype, out)
 
     def both(self) -> list[Array]:
         """ddy and d2, in one pass through memory."""
-        links = [
-            self._link(Pass.first_from_y if self._from_y else Pass.first, "ddx"),
-            self._link(Pass.second_from_y if self._from_y else Pass.second, "dy", "ddx"),
-        ]
+        links = [self._link(self._first, "ddx"), self._link(self._second, "dy", "ddx")]
         backend = self._device.backend(self._function)
         results = [self._device.empty_like(self._like, self._dtype) for _ in links]
         backend.elementwise(links, results)
