@@ -38,6 +38,7 @@ add_library(nonlin_cpu STATIC
   cpp/cpu/copy.cpp
   cpp/cpu/access/elements.cpp
   cpp/cpu/elementwise.cpp
+  cpp/cpu/runtime/interrupt.cpp
   cpp/cpu/runtime/isa.cpp
   cpp/cpu/lrn.cpp
   cpp/cpu/matmul.cpp

@@ -3,6 +3,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include "bindings/gil.h"
 #include "cuda/backend.h"
 #include "cuda/graph.h"
 #include "cuda/libraries/cublas.h"
@@ -33,7 +34,7 @@ inline cudaStream_t as_stream(uintptr_t number) { return reinterpret_cast<cudaSt
 inline void* as_pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
 
 inline void bind(py::module_& module) {
-  using WithoutGil = py::call_guard<py::gil_scoped_release>;
+  using WithoutGil = py::call_guard<bindings::ReleasedGil>;
   // It registers Backend and BackendError.
   py::module_::import("nonlin._core");
 
@@ -56,12 +57,12 @@ inline void bind(py::module_& module) {
       .def("share", &Memory::share);
   module.def("upload", [](py::handle source, int device, uintptr_t address) {
     const HostBytes bytes(source, PyBUF_SIMPLE);
-    const py::gil_scoped_release released;
+    const bindings::ReleasedGil released;
     upload(bytes.data(), device, as_pointer(address), bytes.size());
   });
   module.def("download", [](int device, uintptr_t address, py::handle target) {
     const HostBytes bytes(target, PyBUF_WRITABLE);
-    const py::gil_scoped_release released;
+    const bindings::ReleasedGil released;
     download(device, as_pointer(address), bytes.data(), bytes.size());
   });
   module.def(

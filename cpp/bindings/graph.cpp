@@ -3,7 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/bindings.h"
-#include "bindings/numpy_arrays.h"
+#include "bindings/operands.h"
 
 namespace nonlin::bindings {
 
@@ -16,10 +16,10 @@ void bind_graph(py::module_& module) {
              return new Graph(target, slots);
            }),
            py::keep_alive<1, 2>())
-      .def(
-          "run",
-          [](Graph& graph, const std::vector<uintptr_t>& addresses) { graph.run(addresses); },
-          py::call_guard<py::gil_scoped_release>())
+      .def("run",
+           [](Graph& graph, const std::vector<uintptr_t>& addresses) {
+             run_without_gil([&] { graph.run(addresses); });
+           })
       .def_property_readonly("finished", &Graph::finished);
 }
 

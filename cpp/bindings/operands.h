@@ -6,8 +6,10 @@
 #include <algorithm>
 #include <optional>
 
+#include "bindings/gil.h"
 #include "bindings/numpy_arrays.h"
 #include "core/backend.h"
+#include "cpu/runtime/interrupt.h"
 
 namespace nonlin::bindings {
 
@@ -16,6 +18,18 @@ inline Params params_of(const std::vector<double>& values) {
   Params params{};
   std::ranges::copy(values, params.values);
   return params;
+}
+
+/// A signal whose handler raises, as Ctrl-C's does, ends the call with that error.
+template <class Call>
+void run_without_gil(Call call) {
+  try {
+    ReleasedGil gil;
+    const cpu::Interruptible scope([&] { return gil.has_signal_raised(); });
+    call();
+  } catch (const cpu::Interrupted&) {
+    throw py::error_already_set();
+  }
 }
 
 /// Keeps the shapes and strides, which another thread may replace once the GIL is released.
@@ -44,9 +58,8 @@ class Operands {
   /// Releases the GIL if the arrays are large, or else if the work is.
   template <class Call>
   void run(Call call, double work = 0) const {
-    std::optional<py::gil_scoped_release> released;
-    if (largest_ >= kMinToReleaseGil || work >= 16 * kMinToReleaseGil) released.emplace();
-    call();
+    const bool is_long = largest_ >= kMinToReleaseGil || work >= 16 * kMinToReleaseGil;
+    is_long ? run_without_gil(call) : call();
   }
 
   /// For operands that are the kernel's inputs and then its output.

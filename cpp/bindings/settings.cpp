@@ -21,6 +21,8 @@ void bind_settings(pybind11::module_& module) {
   module.attr("MAX_THREADS") = cpu::kMaxThreads;
   module.def("set_num_threads", &cpu::set_num_threads);
   module.def("num_threads", &cpu::num_threads);
+  module.def("limit_threads", &cpu::limit_threads);
+  module.def("openmp_cpus", &cpu::openmp_cpus);
   module.def("share_openmp_team", &cpu::share_openmp_team);
 
   module.def("set_cache_limit", &cpu::set_cache_limit);

@@ -152,12 +152,13 @@ class Arguments {
         args.append(py::handle(value));
       }
     }
-    try {
-      return self.attr(names.variant)(*args, **kwargs);
-    } catch (const py::error_already_set& error) {
-      if (!error.matches(PyExc_TypeError)) throw;
-      return {};
-    }
+    const py::object method = self.attr(names.variant);
+    const py::tuple positional(args);
+    PyObject* found =
+        unless_exiting([&] { return PyObject_Call(method.ptr(), positional.ptr(), kwargs.ptr()); });
+    if (found || !PyErr_ExceptionMatches(PyExc_TypeError)) return checked(found);
+    PyErr_Clear();
+    return {};
   }
 
   size_t count_ = 0;
@@ -209,14 +210,17 @@ PyObject* for_python(Body body) {
 PyObject* forward(PyObject* self, PyObject* args, PyObject* kwargs) {
   return for_python([&] {
     if (py::object y = try_forward(self, args, kwargs)) return y;
-    return steal(PyObject_Call(py::getattr(self, names.forward).ptr(), args, kwargs));
+    const py::object method = py::getattr(self, names.forward);
+    return steal(unless_exiting([&] { return PyObject_Call(method.ptr(), args, kwargs); }));
   });
 }
 
 PyObject* backward(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keys) {
   return for_python([&] {
     if (py::object dx = try_backward(self, args, count, keys)) return dx;
-    return steal(PyObject_Vectorcall(py::getattr(self, names.backward).ptr(), args, count, keys));
+    const py::object method = py::getattr(self, names.backward);
+    return steal(
+        unless_exiting([&] { return PyObject_Vectorcall(method.ptr(), args, count, keys); }));
   });
 }
 

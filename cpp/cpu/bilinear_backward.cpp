@@ -183,7 +183,7 @@ class Backward {
     if (dx1_) std::fill_n(dx1(all_rows), all_rows.count * m_, 0);
     if (dx2_) std::fill_n(dx2(all_rows), all_rows.count * n_, 0);
 
-    for (int64_t i = 0; i < all_outputs.pieces(tiles_.tile_outputs()); ++i) {
+    for (int64_t i = 0; i < all_outputs.pieces(tiles_.tile_outputs()) && !should_stop(); ++i) {
       const Slice outputs = all_outputs.piece(i, tiles_.tile_outputs());
       const int64_t columns = outputs.count * m_, first = outputs.first * m_ * n_;
       const T* weight = dx1_ || dx2_ ? tiles_.weight(part, outputs) : nullptr;

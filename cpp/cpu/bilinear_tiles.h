@@ -11,6 +11,7 @@
 #include "cpu/access/elements.h"
 #include "cpu/backend.h"
 #include "cpu/runtime/blas.h"
+#include "cpu/runtime/interrupt.h"
 #include "cpu/runtime/isa.h"
 #include "cpu/runtime/scratch.h"
 #include "cpu/runtime/threads.h"
@@ -68,7 +69,7 @@ class BilinearTiles {
     const int64_t across = all_outputs.pieces(tile_outputs());
     parallel_for(
         all_rows.pieces(tile_rows()) * across, parts_, [&](int part, int64_t begin, int64_t end) {
-          for (int64_t index = begin; index < end; ++index) {
+          for (int64_t index = begin; index < end && !should_stop(); ++index) {
             const Slice rows = all_rows.piece(index / across, tile_rows());
             const Slice outputs = all_outputs.piece(index % across, tile_outputs());
             T* values = buffers_[part] + values_at();

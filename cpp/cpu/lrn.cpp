@@ -4,6 +4,7 @@
 
 #include "cpu/access/elements.h"
 #include "cpu/backend.h"
+#include "cpu/runtime/interrupt.h"
 #include "cpu/runtime/isa.h"
 #include "cpu/runtime/scratch.h"
 #include "cpu/runtime/threads.h"
@@ -148,7 +149,7 @@ void run(const LrnCall& call) {
     const auto buffer = [&](int which) { return buffers[part * kBuffers + which]; };
     LrnTile<T> tile = tile_settings<T>(call, planes.window);
     for (int i = 0; i < kX; ++i) tile.scratch[i] = buffer(i);
-    for (int64_t index = begin; index < end; ++index) {
+    for (int64_t index = begin; index < end && !should_stop(); ++index) {
       const int64_t plane = index / (down * across);
       const int64_t line = index / across % down * tile_lines, place = index % across * tile_places;
       const Region region = {{line, std::min(line + tile_lines, planes.lines)},

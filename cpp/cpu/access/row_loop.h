@@ -8,6 +8,7 @@
 
 #include "cpu/access/elements.h"
 #include "cpu/kernels/rows.h"
+#include "cpu/runtime/interrupt.h"
 #include "cpu/runtime/scratch.h"
 #include "cpu/runtime/threads.h"
 
@@ -112,7 +113,8 @@ class RowLoop {
   template <class Visit>
   static void for_each_index(int64_t count, int parts, Visit visit) {
     parallel_for(count, parts, [&](int part, int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) visit(part, i);
+      // A broadcast input can be far larger than its memory.
+      for (int64_t i = begin; i < end && !should_stop(); ++i) visit(part, i);
       finish_streaming();
     });
   }

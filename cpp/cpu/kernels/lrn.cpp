@@ -1,6 +1,7 @@
 // Every window is summed afresh, so that a huge element cannot touch the windows after it.
 #include "cpu/kernels/lrn.h"
 
+#include "cpu/runtime/interrupt.h"
 #include "math/power.h"
 #include "simd/lanes.h"
 
@@ -39,6 +40,8 @@ NL_INLINE auto sum_of_taps(Spot place, const T* run, int64_t step, int64_t taps)
     V x = place.load(run + i * step);
     return kSquare ? fma(x, x, sum) : sum + x;
   };
+  // With so wide a window, one tile can take many seconds.
+  if (__builtin_expect(taps > 1024, false) && should_stop()) return V(0);
   V sum = tap(0);
   int64_t i = 1;
   for (; (taps - i) % 4 != 0; ++i) sum = plus_tap(sum, i);

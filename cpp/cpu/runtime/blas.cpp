@@ -1,15 +1,19 @@
 #include "cpu/runtime/blas.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <stdexcept>
 #include <string>
 
 #include "core/out_of_memory.h"
+#include "cpu/runtime/interrupt.h"
 
 namespace nonlin::cpu {
 namespace {
@@ -20,6 +24,15 @@ constexpr size_t kBufferBytes = size_t{48} << 20;
 
 template <class T>
 std::atomic<Gemm<T>> gemm;
+
+std::atomic<int> callers_inside = 0;
+std::atomic<bool> is_exiting = false;
+
+/// OpenBLAS unmaps its buffers as the process exits, when a daemon thread may still be using them.
+void wait_for_callers() {
+  is_exiting = true;
+  while (callers_inside > 0) usleep(1000);
+}
 
 template <class Function>
 Function symbol(void* library, const char* name) {
@@ -35,6 +48,8 @@ void load_openblas(const std::string& path) {
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (!library) throw std::runtime_error(dlerror());
   symbol<void (*)(int)>(library, "scipy_openblas_set_num_threads")(1);
+  std::atexit(wait_for_callers);
+  pthread_atfork(nullptr, nullptr, [] { callers_inside = 0; });
   use_blas(symbol<Gemm<float>>(library, "scipy_cblas_sgemm"),
            symbol<Gemm<double>>(library, "scipy_cblas_dgemm"));
 }
@@ -67,10 +82,16 @@ void multiply(int64_t m, int64_t n, int64_t k, Factor<T> a, Factor<T> b, T* c, b
     for (int64_t row = 0; row < m && !add; ++row) std::fill_n(c + row * pitch(c_pitch, n), n, 0);
     return;
   }
+  if (should_stop()) return;
+  ++callers_inside;
+  if (is_exiting) {
+    for (--callers_inside;;) pause();
+  }
   gemm<T>.load()(kRowMajor, a.transposed ? kTransposed : kAsItIs,
                  b.transposed ? kTransposed : kAsItIs, int(m), int(n), int(k), 1, a.data,
                  pitch(a.pitch, a.transposed ? m : k), b.data, pitch(b.pitch, b.transposed ? k : n),
                  add, c, pitch(c_pitch, n));
+  --callers_inside;
 }
 
 template void multiply(int64_t, int64_t, int64_t, Factor<float>, Factor<float>, float*, bool,

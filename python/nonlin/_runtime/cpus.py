@@ -1,14 +1,15 @@
 """How many CPUs this process may use."""
 
 import math
-import os
 from collections.abc import Iterator
 from pathlib import Path
+
+from nonlin import _core
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
     """The affinity mask's CPUs, or fewer under a cgroup's quota."""
-    return min([len(os.sched_getaffinity(0)), *(math.ceil(quota) for quota in _quotas(root))])
+    return min([_core.openmp_cpus(), *(math.ceil(quota) for quota in _quotas(root))])
 
 
 def _quotas(root: Path) -> Iterator[float]:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import nonlin as nl
 import numpy as np
+import pytest
 from arrays import assert_same_bits, normal
 
 
@@ -58,3 +59,73 @@ def test_no_floating_point_error_reaches_numpy():
     with np.errstate(all="raise"):
         y = nl.log(np.array([0.0, -1.0, 1.0]))
         assert (y[2:] + 1 == 1).all()
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    "call",
+    [
+        "nl.softmax(x)",
+        "nl.gelu(x)",
+        "nl.elu(x[0, :5].tolist(), next(numbers))",
+        "nl.elu(x[0, :5], next(numbers))",
+        "nl.Tensor(x).T @ x",
+        "step(x)",
+    ],
+)
+def test_the_interpreter_exits_while_daemon_threads_are_in_calls(python, call):
+    code = f"""
+import itertools, threading, time, numpy as np, nonlin as nl
+x, numbers, step = np.ones((300, 1000)), itertools.count(), nl.capture(nl.tanh)
+def loop():
+    while True:
+        {call}
+{call}
+for _ in range(3):
+    threading.Thread(target=loop, daemon=True).start()
+time.sleep(0.1)
+print("done")
+"""
+    assert python(code) == "done"
+
+
+#: Each would take many minutes, on a few megabytes.
+ENDLESS = [
+    "nl.lrn(np.ones(1 << 22), 1 << 23, axis=0)",
+    "nl.lrn.backward(1, np.ones((1 << 20, 32), np.float16), 1 << 21, axis=0)",
+    "nl.bilinear(x, x, w)",
+    "nl.bilinear.backward(1, x, x, w, need=['x2'])",
+    "nl.cross_entropy(np.broadcast_to(x[0, 0], (1 << 26, 1 << 14)), np.zeros(1 << 26, 'u1'))",
+    "nl.capture(lambda a: kept.assign(nl.lrn(a, 1 << 23, axis=0).sum()))(np.ones(1 << 22))",
+]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("threads", ["1", "2"])
+@pytest.mark.parametrize("call", ENDLESS)
+def test_ctrl_c_ends_a_call_that_is_long_for_its_data(python, call, threads):
+    code = f"""
+import signal, numpy as np, nonlin as nl
+x, w = np.broadcast_to(np.float32(1), (8192, 512)), np.broadcast_to(np.float32(1), (8192, 512, 512))
+kept = nl.Tensor(7.0)
+signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+signal.setitimer(signal.ITIMER_VIRTUAL, 0.5)
+try:
+    {call}
+except KeyboardInterrupt:
+    print(kept.item(), nl.softmax(np.ones(1 << 20)).sum())
+"""
+    assert python(code, NONLIN_NUM_THREADS=threads) == "7.0 1.0"
+
+
+def test_a_signal_handler_that_returns_lets_the_call_finish(python):
+    code = """
+import signal, numpy as np, nonlin as nl
+seen, x = [], np.ones(1 << 17)
+signal.signal(signal.SIGALRM, lambda *_: seen.append(nl.softmax(np.ones(1 << 16)).sum()))
+signal.setitimer(signal.ITIMER_REAL, 0.02, 0.02)
+y = nl.lrn(x, 1 << 18, alpha=2, beta=1, axis=0)
+signal.setitimer(signal.ITIMER_REAL, 0)
+print(set(y.tolist()), set(map(float, seen)))
+"""
+    assert python(code) == "{0.5} {1.0}"

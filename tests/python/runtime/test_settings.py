@@ -36,6 +36,7 @@ def test_the_default_number_of_threads(python):
     assert python(THREADS, NONLIN_NUM_THREADS="5", OMP_NUM_THREADS="3") == "5"
     assert python(THREADS, OMP_NUM_THREADS="3,2") == "3"
     assert python(THREADS, OMP_NUM_THREADS="junk") == str(usable_cpus())
+    assert python(THREADS, OMP_PROC_BIND="true") == str(usable_cpus())
     one_cpu = min(os.sched_getaffinity(0))
     assert python(f"import os; os.sched_setaffinity(0, [{one_cpu}]); {THREADS}") == "1"
 
@@ -59,7 +60,7 @@ def test_a_bad_setting_fails_the_import(python, name, value):
     ],
 )
 def test_cgroup_quotas(tmp_path, monkeypatch, membership, files, quota):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
+    monkeypatch.setattr(nl._core, "openmp_cpus", lambda: 64)
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     for name, text in {"proc/self/cgroup": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
