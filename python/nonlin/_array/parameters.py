@@ -5,14 +5,15 @@ import numbers
 
 import numpy as np
 
-from nonlin._array.types import DType, is_real_type, refuse_masked, rounded_number
+from nonlin._array.types import DType, is_real_type, rounded_number
+from nonlin._array.units import bare
 
 
 def real_parameter(
     function: str, name: str, value: object, dtype: DType, *, may_be_infinite: bool = False
 ) -> float:
     """`value`, rounded to the compute type and then checked."""
-    refuse_masked(function, name, value)
+    value = bare(function, name, value)
     if isinstance(value, np.ndarray | np.generic):
         is_real = value.ndim == 0 and is_real_type(value.dtype)
     else:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nonlin._array.remote import RemoteArray
+from nonlin._array.units import bare_array
 
 Array = NDArray[Any] | RemoteArray
 DType = np.dtype[Any]
@@ -28,22 +29,11 @@ def compute_type(dtype: DType) -> DType:
     return FLOAT64 if dtype.itemsize == 8 else FLOAT32
 
 
-def refuse_masked(function: str, name: str, value: object) -> None:
-    # Only a subclass can be masked, and asking first spares the import of numpy.ma.
-    is_subclass = isinstance(value, np.ndarray) and type(value) is not np.ndarray
-    if is_subclass and isinstance(value, np.ma.MaskedArray):
-        raise TypeError(
-            f"{function}: {name} is a masked array, whose mask would be lost; "
-            "expected a plain array, such as its filled()"
-        )
-
-
 def real_array(function: str, name: str, value: object) -> Array:
     if isinstance(value, RemoteArray):
         return value
-    refuse_masked(function, name, value)
     try:
-        array = np.asarray(value)
+        array: NDArray[Any] = bare_array(function, name, value)
     except ValueError as error:
         raise ValueError(f"{function}: {name} cannot be made into an array: {error}") from None
     if not is_real_type(array.dtype):

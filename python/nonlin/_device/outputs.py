@@ -4,7 +4,8 @@ import numpy as np
 
 from nonlin._array.layouts import may_overlap, overlaps_itself, same_elements
 from nonlin._array.remote import RemoteArray
-from nonlin._array.types import Array, DType, refuse_masked
+from nonlin._array.types import Array, DType
+from nonlin._array.units import bare
 from nonlin._device.device import Device
 
 
@@ -24,11 +25,12 @@ def checked_out(
     name: str = "out",
 ) -> Array:
     """`out` as a plain array, if it can take a result of this shape and type."""
-    refuse_masked(function, name, out)
     subject = f"{function}: {name}"
     if not isinstance(out, (np.ndarray, RemoteArray)):
         raise TypeError(f"{subject} is a {type(out).__name__}; expected a NumPy array")
     array = out if isinstance(out, RemoteArray) else np.asarray(out)
+    if array is not out and not same_elements(array, np.asarray(bare(function, name, out))):
+        raise TypeError(f"{subject} has a unit, which the result lacks; expected a plain array")
     device.check_holds(function, name, array)
     if array.dtype.type is not dtype.type:
         raise TypeError(f"{subject} has dtype {array.dtype}; expected the result's, {dtype}")

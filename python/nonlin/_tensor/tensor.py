@@ -13,6 +13,7 @@ from nonlin._array.axes import Axis
 from nonlin._array.layouts import owner_of
 from nonlin._array.shapes import Shape, reshaped
 from nonlin._array.types import Array, DType, is_float_type, is_real_type, real_array
+from nonlin._array.units import may_have_unit
 from nonlin._core import BackendError
 from nonlin._device import dlpack
 from nonlin._device.device import HOST
@@ -273,7 +274,7 @@ class Tensor:
 
 
 def _array_of(data: Any) -> Array:
-    if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
+    if hasattr(data, "__dlpack__") and not (isinstance(data, np.ndarray) or may_have_unit(data)):
         return dlpack.imported("Tensor", data)
     array = real_array("Tensor", "data", data)
     # A view of our own, whose shape nobody else can set.

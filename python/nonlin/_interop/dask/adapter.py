@@ -8,6 +8,7 @@ import dask.array as da
 import numpy as np
 
 from nonlin._array.types import real_array
+from nonlin._array.units import bare
 from nonlin._device.device import HOST
 from nonlin._device.recording import Recording
 from nonlin._interop.checks import out_name, type_name
@@ -39,6 +40,7 @@ def _checked(function: str, name: str, value: Any) -> Any:
                 f"{function}: {name} has blocks of {type_name(value._meta)}; "
                 "expected plain NumPy arrays"
             )
+        bare(function, name, value._meta)  # A block's unit is checked again when it is computed.
         return value
     if package_of(value):
         raise TypeError(

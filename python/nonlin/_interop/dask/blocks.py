@@ -7,7 +7,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from nonlin._array.types import FLOAT32, FLOAT64, Array, DType, result_type
+from nonlin._array.types import FLOAT32, FLOAT64, Array, DType, real_array, result_type
 from nonlin._device.device import HOST
 from nonlin._interop.dask.chunks import Chunks, common_chunks
 from nonlin._ops.op import Op, Values
@@ -95,7 +95,8 @@ def _blockwise(token: str, function: Any, chunks: Chunks, dtype: DType, pairs: l
 def _run(
     op: Op, names: tuple[str, ...], numbers: Values, widened: str | None, *blocks: Any
 ) -> dict[str, Array]:
-    values = {**numbers, **dict(zip(names, blocks, strict=True))}
+    arrays = {n: real_array(op.function, n, block) for n, block in zip(names, blocks, strict=True)}
+    values = {**numbers, **arrays}
     if widened and result_type(values[widened]).itemsize == 2:
         values[widened] = _cast(FLOAT32, values[widened])
     return op.run(HOST, values, {})

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from nonlin._array.types import DType, real_arrays
+from nonlin._array.units import bare, may_have_unit
 from nonlin._interop.checks import check_real, type_name
 from nonlin._interop.labelled.labels import Argument, AxisLabels, Library
 from nonlin._ops.dispatch import package_of
@@ -24,6 +25,7 @@ class _Pandas(Library):
     def data(self, function: str, name: str, value: Any) -> Any:
         if not hasattr(value, "isna"):
             raise TypeError(f"{function}: {name} is a {type_name(value)}; expected an array")
+        value = _without_units(function, name, value)
         stored = {_stored_type(function, part, own) for own, part in _dtypes(value, name).items()}
         # Columns of several types promote as the arrays of one call do.
         _, promoted = real_arrays(function, {str(dtype): np.empty(0, dtype) for dtype in stored})
@@ -48,6 +50,18 @@ class _Pandas(Library):
             if result.ndim == 1:
                 wrapped.name = like.array.name
         return wrapped
+
+
+def _without_units(function: str, name: str, value: Any) -> Any:
+    """A column may hold a quantity, whose unit to_numpy() would drop."""
+    if not isinstance(value, pd.DataFrame):
+        held = getattr(value, "values", value)
+        return pd.Series(bare(function, name, held), copy=False) if may_have_unit(held) else value
+    # The blocks are private, but taking out each column of a wide frame would outlast the call.
+    if not any(may_have_unit(block.values) for block in value._mgr.blocks):
+        return value
+    columns = [_without_units(function, f"{name}[{key!r}]", each) for key, each in value.items()]
+    return pd.concat([column.reset_index(drop=True) for column in columns], axis=1)
 
 
 def _dtypes(value: Any, name: str = "") -> dict[Any, str]:

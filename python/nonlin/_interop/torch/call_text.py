@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nonlin._array.units import bare
 from nonlin._interop.torch.autograd import Call
 from nonlin._ops.stored import restored, stored
 
@@ -28,6 +29,7 @@ def call_of(text: str) -> Call:
 
 def _plain(function: str, value: Any) -> object:
     """Reading a symbolic number makes the compiler specialize on it."""
+    value = bare(function, "a parameter", value)
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, torch.SymInt):
