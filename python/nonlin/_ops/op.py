@@ -78,6 +78,14 @@ class Op(ABC):
         out is zero.
         """
 
+    def prefers(self) -> tuple[str, ...]:
+        """Values to save too, which `gradients` takes in the place of a saved OUT.
+
+        They give a more accurate gradient, and must be all that `run` takes. An adapter falls back
+        on OUT once one of them has been overwritten.
+        """
+        return ()
+
     @property
     def results(self) -> tuple[str, ...]:
         return (OUT,)

@@ -8,7 +8,7 @@ from nonlin._device.device import Device
 from nonlin._device.gpu import device_named, mixed_devices
 from nonlin._ops.op import OUT, Op, Values
 from nonlin._tensor import tracing
-from nonlin._tensor.tape import Node, Saved, is_taping, note_writes
+from nonlin._tensor.tape import Node, Saved, is_shared, is_taping, note_writes
 from nonlin._tensor.tensor import Tensor
 
 
@@ -23,6 +23,8 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
 
     # Before the call, which may overwrite them.
     saved = {name: _saved(op.function, name, values[name]) for name in to_save if name != OUT}
+    if OUT in to_save:
+        saved |= {name: _preferred(op.function, name, values[name]) for name in op.prefers()}
     inputs, targets = _arrays(values), _arrays(outs)
     if trace := tracing.current.get():
         trace.note_nodes(value._node for value in values.values() if isinstance(value, Tensor))
@@ -77,3 +79,12 @@ def _saved(function: str, name: str, value: Any) -> Saved:
     if isinstance(value, Tensor):
         return Saved(function, name, value.detach(), value._array)
     return Saved(function, name, value, value if isinstance(value, np.ndarray) else None)
+
+
+def _preferred(function: str, name: str, value: Tensor) -> Saved:
+    saved = _saved(function, name, value)
+    saved.is_preferred = True
+    # No other library runs during a replay.
+    if is_shared(value._array) and not tracing.current.get():
+        saved.keep_copy()
+    return saved

@@ -1,14 +1,14 @@
 """Gradients, by walking the tape backwards."""
 
 from collections import ChainMap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nonlin._ops.dispatch import apply, call
 from nonlin._ops.moves import Copy, Separate
-from nonlin._ops.op import first_order_only
+from nonlin._ops.op import OUT, first_order_only
 from nonlin._tensor import tracing
-from nonlin._tensor.tape import Node, no_grad
+from nonlin._tensor.tape import Node, Saved, no_grad
 from nonlin._tensor.tensor import Tensor
 
 
@@ -94,11 +94,21 @@ def _walk(last: Node, dy: Tensor, wanted: set[Node]) -> dict[Node, Tensor]:
 
 def _saved_values(node: Node) -> dict[str, Any]:
     trace = tracing.current.get()
-    for saved in node.saved.values():
-        saved.check(trace.overwritten.get(saved) if trace else None)
+    recorded: Mapping[Saved, str] = trace.overwritten if trace else {}
+    preferred = [saved for saved in node.saved.values() if saved.is_preferred]
+    if preferred and not any(saved.overwritten_by or saved in recorded for saved in preferred):
+        used = [saved for saved in node.saved.values() if saved.name != OUT]
+    else:
+        used = [saved for saved in node.saved.values() if not saved.is_preferred]
+    for saved in used:
+        saved.check(recorded.get(saved))
         if trace and node.number < trace.first_node:
-            trace.saved_outside.add(saved)
-    return {name: saved.value for name, saved in node.saved.items()}
+            if saved.is_preferred:  # A replay cannot change over to the result.
+                tracing.refuse_stray("grad", saved.array)
+                saved.keep_copy()
+            else:
+                trace.saved_outside.add(saved)
+    return {saved.name: saved.value for saved in used}
 
 
 def _fitted(gradient: Tensor, node: Node) -> Tensor:

@@ -12,6 +12,7 @@ import numpy as np
 from nonlin._array.layouts import may_overlap, owner_of
 from nonlin._array.shapes import Shape
 from nonlin._array.types import Array, DType
+from nonlin._device.gpu import device_name, device_named
 from nonlin._ops.op import OUT, Op
 
 is_taping = ContextVar("is_taping", default=True)
@@ -42,18 +43,32 @@ def _owner_key(array: Array) -> int:
     return id(owner) if is_known else _BORROWED
 
 
+#: By id, the owners of memory that another library can reach, and so write unnoticed.
+_shared: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+
+
 class Saved:
     """A value that a gradient needs, and that knows whether it has been overwritten."""
 
-    __slots__ = ("__weakref__", "array", "function", "name", "overwritten_by", "value", "watchers")
+    __slots__ = (
+        "__weakref__", "array", "function", "is_preferred", "name", "overwritten_by", "value",
+        "watchers",
+    )  # fmt: skip
 
     def __init__(self, function: str, name: str, value: Any, array: Array | None) -> None:
         self.function, self.name, self.value, self.array = function, name, value, array
+        #: Whether the gradient can do without it, as Op.prefers says.
+        self.is_preferred = False
         self.overwritten_by: str | None = None
         self.watchers = _Watchers()
         if array is not None:
             self.watchers = _watchers.setdefault(_owner_key(array), self.watchers)
             self.watchers[id(self)] = weakref.ref(self)
+
+    def keep_copy(self) -> None:
+        """For a Tensor, in case of a write that nobody notices."""
+        array = self.value._array
+        self.value._array = device_named(device_name(array)).copy(array)
 
     def check(self, recorded_writer: str | None = None) -> None:
         if writer := self.overwritten_by or recorded_writer:
@@ -81,6 +96,19 @@ def note_writes(function: str, arrays: Iterable[Array]) -> None:
     for saved in saved_in(arrays):
         saved.overwritten_by = function
         saved.watchers.pop(id(saved), None)
+
+
+def is_shared(array: Array) -> bool:
+    return (key := _owner_key(array)) == _BORROWED or key in _shared
+
+
+def note_shared(array: Array) -> None:
+    """From now on NumPy or another library can write to its memory."""
+    if not is_shared(array):
+        _shared[_owner_key(array)] = owner_of(array)
+        for saved in saved_in([array]):
+            if saved.is_preferred:
+                saved.keep_copy()
 
 
 node_numbers = itertools.count()

@@ -24,7 +24,7 @@ from nonlin._ops.moves import Copy, Move, Reshape, Transpose
 from nonlin._ops.op import OUT
 from nonlin._runtime.arguments import Flag, flag
 from nonlin._tensor import tracing
-from nonlin._tensor.tape import Node, is_taping, no_grad
+from nonlin._tensor.tape import Node, is_taping, no_grad, note_shared
 
 
 def _operator(
@@ -75,6 +75,7 @@ class Tensor:
                 self._array = transfer(self._array, target)
         if not is_tensor:
             self._array = tracing.constant(self._array)
+            note_shared(self._array)
         if flag("Tensor", "requires_grad", requires_grad):
             if not is_float_type(self.dtype):
                 raise TypeError(f"Tensor: requires_grad with dtype {self.dtype}; expected a float")
@@ -184,6 +185,7 @@ class Tensor:
 
     def _readable(self, function: str) -> Array:
         tracing.refuse_read(function, self._array)
+        note_shared(self._array)
         return self._array
 
     __add__, __radd__ = _operator(Binary("add")), _operator(Binary("add"), reflected=True)

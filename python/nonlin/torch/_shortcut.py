@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from nonlin._interop.torch import modes
+from nonlin._interop.torch import modes, preferred
 from nonlin._interop.torch.memory import array_of
 from nonlin._ops.activations.activation import Activation
 
@@ -41,14 +41,22 @@ class NonlinActivation(torch.autograd.Function):  # type: ignore[misc]
         ctx: Any, x: torch.Tensor, activation: Activation, params: dict[str, float]
     ) -> torch.Tensor:
         y = _forward(x, activation, params)
-        ctx.save_for_backward(y if activation.saves == "y" else x)
-        ctx.call = activation, params
+        ctx.call, ctx.watch = (activation, params), None
+        if activation._declaration.saturates:
+            ctx.watch = preferred.Watch(x)
+            ctx.save_for_backward(y, preferred.to_save(x))
+        else:
+            ctx.save_for_backward(y if activation.saves == "y" else x)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        (activation, params), (saved,) = ctx.call, ctx.saved_tensors
+        (activation, params), (saved, *x) = ctx.call, ctx.saved_tensors
         function, name = activation.__name__, activation.saves
+        if x and ctx.watch.is_intact(
+            x[0], lambda: preferred.are_equal(_forward(x[0], activation, params), saved)
+        ):
+            name, saved = "x", preferred.to_use(x[0])
         # Hooks may have put any tensor in the place of the saved one.
         if torch.is_grad_enabled() or not _is_plain(dy) or type(saved) not in modes.PLAIN_TYPES:
             return activation.backward(dy, **{name: saved}, **params), None, None

@@ -34,7 +34,8 @@ def test_random_graphs(device, seed):
 def test_an_activation_is_differentiated_from_what_it_saves(case):
     activation, x, dy = activation_of(case), leaf(normal(50)), normal(50, seed=1)
     y = activation(x, **case.params)
-    saved = {"y": y.numpy()} if activation.saves == "y" else {"x": x.numpy()}
+    saturates = activation.__name__ in ("sigmoid", "tanh", "soft_relu", "hard_sigmoid")
+    saved = {"y": y.numpy()} if activation.saves == "y" and not saturates else {"x": x.numpy()}
     expected = activation.backward(dy, **saved, **case.params)
     assert_same_bits(nl.grad(y, [x], dy)[0].numpy(), expected)
 
@@ -95,7 +96,8 @@ def test_no_grad_and_detach():
 @pytest.mark.parametrize(
     ("function", "keeps_x", "keeps_y"),
     [
-        (nl.tanh, False, True),
+        (nl.tanh, True, True),
+        (nl.relu, False, True),
         (nl.gelu, True, False),
         (nl.round, False, False),
         (nl.axpb, False, False),

@@ -54,11 +54,21 @@ def _checked_tensors(function: str, values: Values, outs: Values) -> list[torch.
 def _new_results(op: Op, values: Values, needs_operator: bool) -> dict[str, Any]:
     values = derivatives.fenced(op, values)
     if needs_operator:
-        results = custom_op.run(op, values)
+        results = custom_op.run(op, {**values, **_copies_to_save(op, values)})
     else:
         described, tensors = autograd.split(op, values)
         results = autograd.Nonlin.apply(described, *tensors)
     return dict(zip(op.results, results, strict=True))
+
+
+def _copies_to_save(op: Op, values: Values) -> Values:
+    """A compiled backward cannot fall back on the result, and the compiler may drop a clone."""
+    names = op.prefers() if torch.is_grad_enabled() else ()
+    return {
+        name: identity(values[name])
+        for name in names
+        if private.is_being_compiled(values[name]) and values[name].requires_grad
+    }
 
 
 def _write(op: Op, values: Values, outs: Values, needs_operator: bool) -> dict[str, Any]:

@@ -2,14 +2,14 @@
 
 # mypy: disable-error-code="misc"
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextvars import copy_context
 from typing import Any, NamedTuple
 
 import torch
 
 from nonlin import _core
-from nonlin._interop.torch import derivatives, memory
+from nonlin._interop.torch import derivatives, memory, preferred
 from nonlin._ops.op import OUT, Op, Values
 
 Tensors = Sequence[torch.Tensor]
@@ -40,6 +40,11 @@ def remember(ctx: Any, call: Call, tensors: Tensors, results: Tensors) -> None:
     values, ctx.need = call.values(tensors), call.need(tensors)
     to_save = derivatives.saves(call.op, values, ctx.need)
     saved = {name: results[0] if name == OUT else values[name] for name in to_save}
+    ctx.watches = {}
+    for name in call.op.prefers():
+        if name in ctx.need and values[name] is not results[0]:
+            ctx.watches[name] = preferred.Watch(values[name])
+            saved[name] = preferred.to_save(values[name])
     ctx.saved, saved_tensors = split(call.op, saved)
     ctx.save_for_backward(*saved_tensors)
     ctx.set_materialize_grads(False)
@@ -56,8 +61,22 @@ def gradients(ctx: Any, incoming: Sequence[torch.Tensor | None]) -> list[torch.T
         context = copy_context()
         context.run(_core.backend_choice.set, ctx.backend)
         saved = ctx.saved.values(ctx.saved_tensors)
+        if ctx.watches:
+            saved = context.run(_best_of, op, saved, ctx.watches)
         found = context.run(derivatives.gradients, op, given, saved, ctx.need)
     return [found.get(name) for name in ctx.names]
+
+
+def _best_of(op: Op, saved: Values, watches: Mapping[str, preferred.Watch]) -> Values:
+    """The values that the op prefers if they are intact, and otherwise its result."""
+    values = {name: saved[name] for name in watches}
+
+    def gives_result() -> bool:
+        return preferred.are_equal(memory.run(op, values, {})[OUT], saved[OUT])
+
+    if not all(watch.is_intact(values[name], gives_result) for name, watch in watches.items()):
+        return {OUT: saved[OUT]}
+    return {name: preferred.to_use(value) for name, value in values.items()}
 
 
 class Nonlin(torch.autograd.Function):

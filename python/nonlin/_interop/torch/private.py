@@ -1,6 +1,7 @@
 """Every private interface of PyTorch that nonlin uses, and why no public one will do."""
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 #: The compiler, an export and a TorchDispatchMode must see each call as an operator, and nothing
@@ -17,6 +18,18 @@ is_alias = torch._C._is_alias_of
 is_zero_tensor = torch.Tensor._is_zerotensor
 #: The deprecated size_average and reduce as a reduction, with PyTorch's own warning.
 legacy_reduction = torch.nn._reduction.legacy_get_string
+#: A differentiable view with a version counter of its own, which autograd unpacks after any write.
+unsafe_view = torch.ops.aten._unsafe_view.default
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It rises with each write. Autograd's own check of it cannot be caught for one tensor."""
+    return int(tensor._version)
+
+
+def is_being_compiled(value: object) -> bool:
+    """Whether the compiler is tracing its backward. is_compiling() also holds in an export."""
+    return isinstance(value, FunctionalTensor)
 
 
 def is_in_dual_level() -> bool:

@@ -159,12 +159,14 @@ def _saved(x: Any, y: Any) -> dict[str, Any]:
 DECLARED: dict[str, Activation] = {}
 
 
-def declare(*, saves: Saves) -> Callable[[Callable[..., Recipe]], Activation]:
+def declare(
+    *, saves: Saves, saturates: bool = False
+) -> Callable[[Callable[..., Recipe]], Activation]:
     """Make an activation of a function, which Declaration describes."""
 
     def decorate(choose: Callable[..., Recipe]) -> Activation:
         name = choose.__name__
-        DECLARATIONS[name] = Declaration(choose, saves)
+        DECLARATIONS[name] = Declaration(choose, saves, saturates)
         DECLARED[name] = Activation(DECLARATIONS[name])
         return DECLARED[name]
 

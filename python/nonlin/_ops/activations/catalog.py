@@ -123,7 +123,7 @@ def hard_swish() -> _Recipe:
     return _Recipe("hard_swish")
 
 
-@_declare(saves="y")
+@_declare(saves="y", saturates=True)
 def sigmoid() -> _Recipe:
     """1 / (1 + exp(-x))."""
     return _Recipe("sigmoid")
@@ -135,13 +135,13 @@ def logsigmoid() -> _Recipe:
     return _Recipe("logsigmoid")
 
 
-@_declare(saves="y")
+@_declare(saves="y", saturates=True)
 def hard_sigmoid(slope: float = 0.2, offset: float = 0.5) -> _Recipe:
     """clip(slope * x + offset, 0, 1)."""
     return _Recipe("hard_sigmoid", slope, offset)
 
 
-@_declare(saves="y")
+@_declare(saves="y", saturates=True)
 def tanh() -> _Recipe:
     """The hyperbolic tangent."""
     return _Recipe("tanh")
@@ -167,7 +167,7 @@ def softplus(beta: float = 1.0) -> _Recipe:
     return _Recipe("unit_softplus") if beta == 1 else _Recipe("softplus", beta)
 
 
-@_declare(saves="y")
+@_declare(saves="y", saturates=True)
 def soft_relu(threshold: _Bound = 40.0) -> _Recipe:
     """softplus(clip(x, -threshold, threshold)), with threshold >= 0."""
     return _Recipe("soft_relu", _not_negative(threshold))

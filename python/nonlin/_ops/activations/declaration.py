@@ -21,10 +21,19 @@ class Declaration:
     `Bound` or a `Literal` of strings.
     """
 
-    def __init__(self, choose: Callable[..., Recipe], saves: Saves, /, **defaults: Any) -> None:
+    def __init__(
+        self,
+        choose: Callable[..., Recipe],
+        saves: Saves,
+        saturates: bool = False,
+        /,
+        **defaults: Any,
+    ) -> None:
         self.name = choose.__name__
         self.doc = inspect.cleandoc(choose.__doc__ or "")
         self.saves = saves
+        #: Whether y, though it is enough for a backward, has lost the derivative's tail.
+        self.saturates = saturates
         self._choose = choose
         parameters = inspect.signature(choose).parameters
         self.defaults = {name: each.default for name, each in parameters.items()} | defaults
@@ -35,7 +44,7 @@ class Declaration:
     def with_defaults(self, function: str, params: Mapping[str, Any]) -> "Declaration":
         self.recipe(function, FLOAT64, params)
         changed = self._checked(function, params, FLOAT64)
-        return Declaration(self._choose, self.saves, **self.defaults | changed)
+        return Declaration(self._choose, self.saves, self.saturates, **self.defaults | changed)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return declaration_of, (self.name, self.defaults)

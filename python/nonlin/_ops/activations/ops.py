@@ -45,6 +45,9 @@ class Forward(Elementwise):
             return ()
         return (OUT,) if self.activation.saves == "y" else ("x",)
 
+    def prefers(self) -> tuple[str, ...]:
+        return ("x",) if self.activation.saturates else ()
+
     def gradients(self, incoming: Values, saved: Values, need: Collection[str]) -> Values:
         op = Backward(f"{self.function}.backward", self.activation, self.params)
         given = {"y": saved[OUT]} if OUT in saved else saved
