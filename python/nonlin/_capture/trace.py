@@ -1,7 +1,9 @@
 """The ops that a captured function calls, from which a graph can be made for any layout."""
 
 import copy
-from collections.abc import Collection, Sequence
+import weakref
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from contextvars import copy_context
 from typing import Any, NamedTuple
 
@@ -12,7 +14,7 @@ from nonlin._device.device import HOST, Device
 from nonlin._device.gpu import device_name, device_named
 from nonlin._device.recording import Recording, buffer_of
 from nonlin._ops.op import Op, Values
-from nonlin._tensor.tape import saved_in
+from nonlin._tensor.tape import Saved, saved_in
 from nonlin._tensor.tracing import Tracer, refuse_stray, two_devices
 
 
@@ -24,6 +26,17 @@ class _Call(NamedTuple):
     results: Values
 
 
+class _Recall(NamedTuple):
+    """A saved array that a gradient reads as `view`, from the call with the number `end` on."""
+
+    function: str
+    name: str
+    is_preferred: bool
+    array: Array
+    view: Array
+    end: int
+
+
 class Trace(Tracer):
     """Its own recording only works out shapes and finds errors."""
 
@@ -32,6 +45,9 @@ class Trace(Tracer):
         self.inputs: list[Array] = []
         self.outputs: list[Array] = []
         self._calls: list[_Call] = []
+        #: The number of the first call that could overwrite a saved value. An older tape's have 0.
+        self._saved_at: weakref.WeakKeyDictionary[Saved, int] = weakref.WeakKeyDictionary()
+        self._recalls: defaultdict[int, list[_Recall]] = defaultdict(list)
         self._recording: Recording | None = None
 
     @property
@@ -46,6 +62,16 @@ class Trace(Tracer):
         self._on(self.function, device_name(array))
         self._check_own(self.function, array)
         self.outputs.append(array)
+
+    def note_saved(self, saved: Iterable[Saved]) -> None:
+        self._saved_at.update(dict.fromkeys(saved, len(self._calls)))
+
+    def recalled(self, saved: Saved, array: Array) -> Array:
+        view = array.transpose(range(array.ndim))
+        self._recalls[self._saved_at.get(saved, 0)].append(
+            _Recall(saved.function, saved.name, saved.is_preferred, array, view, len(self._calls))
+        )
+        return view
 
     def run(
         self, op: Op, device: Device, values: Values, outs: Values, *plain: Collection[str]
@@ -71,14 +97,30 @@ class Trace(Tracer):
         return results
 
     def repeat(self, recording: Recording, inputs: Sequence[Array]) -> list[Array]:
-        """Call the ops again with these inputs, and give the outputs."""
+        """Call the ops again with these inputs, and give the outputs.
+
+        They may share memory, or be viewed where the traced ones were copied. So a write may now
+        hit a saved value that it missed in the trace.
+        """
         renamed: dict[int, Any] = dict(zip(map(id, self.inputs), inputs, strict=True))
+        watched: dict[Saved, _Recall] = {}
+        ending: defaultdict[int, list[Saved]] = defaultdict(list)
 
         def current(values: Values) -> Values:
             return {name: renamed.get(id(value), value) for name, value in values.items()}
 
         context = copy_context()
-        for op, values, outs, backend, results in self._calls:
+        for number, (op, values, outs, backend, results) in enumerate(self._calls):
+            for recall in self._recalls.get(number, ()):
+                array = renamed[id(recall.view)] = renamed.get(id(recall.array), recall.array)
+                watched[saved := Saved(recall.function, recall.name, None, array)] = recall
+                ending[recall.end].append(saved)
+            for saved in ending.pop(number, ()):
+                watched.pop(saved, None)
+            for saved in [s for s in saved_in(current(outs).values()) if s in watched]:
+                if hit := watched.pop(saved, None):
+                    saved.check(None if hit.is_preferred else op.function)
+                    renamed[id(hit.view)] = recording.copy(renamed[id(hit.view)])
             context.run(_core.backend_choice.set, backend)
             again = context.run(op.run, recording, current(values), current(outs))
             renamed |= {id(results[name]): array for name, array in again.items()}

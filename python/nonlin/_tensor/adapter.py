@@ -31,6 +31,7 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
         plain = [
             {n for n, v in group.items() if not isinstance(v, Tensor)} for group in (values, outs)
         ]
+        trace.note_saved(saved.values())
         results = trace.run(op, device, inputs, targets, *plain)
     else:
         for array in (*inputs.values(), *targets.values()):
@@ -39,6 +40,8 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
         note_writes(op.function, [results[name] for name in outs])
     if OUT in to_save:
         saved[OUT] = _saved(op.function, OUT, Tensor._of(results[OUT]))
+        if trace:
+            trace.note_saved([saved[OUT]])
 
     returned = {}
     for name, array in results.items():

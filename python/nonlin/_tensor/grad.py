@@ -108,7 +108,12 @@ def _saved_values(node: Node) -> dict[str, Any]:
                 saved.keep_copy()
             else:
                 trace.saved_outside.add(saved)
-    return {saved.name: saved.value for saved in used}
+    return {
+        saved.name: Tensor._of(trace.recalled(saved, saved.value._array))
+        if trace and isinstance(saved.value, Tensor)
+        else saved.value
+        for saved in used
+    }
 
 
 def _fitted(gradient: Tensor, node: Node) -> Tensor:

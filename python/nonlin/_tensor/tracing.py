@@ -33,6 +33,14 @@ class Tracer(ABC):
         self.nodes.update(filter(None, nodes))
 
     @abstractmethod
+    def note_saved(self, saved: Iterable[Saved]) -> None:
+        """The tape holds these from now on."""
+
+    @abstractmethod
+    def recalled(self, saved: Saved, array: Array) -> Array:
+        """For a gradient that is about to read the array of a saved Tensor."""
+
+    @abstractmethod
     def run(
         self, op: Op, device: Device, values: Values, outs: Values, *plain: Collection[str]
     ) -> dict[str, Array]:

@@ -401,3 +401,52 @@ def test_threads_take_turns(device):
     assert sorted(count.item() / 20_000 for count, _ in results) == list(range(1, 41))
     assert [value.item() for _, value in results] == pytest.approx(range(40))
     assert len(runs) == 1
+
+
+def gradient_after_a_write(function, w, a):
+    y = function(w)
+    a.assign(5)
+    return nl.grad(y.sum(), [w])[0]
+
+
+@pytest.mark.parametrize(
+    "bind",
+    [
+        lambda step, w: nl.capture(functools.partial(step, w)),
+        lambda step, w: functools.partial(nl.capture(step), w),
+    ],
+    ids=["closed over", "passed"],
+)
+@pytest.mark.parametrize("alias", [lambda w: w, nl.Tensor.detach, lambda w: w.detach().T])
+def test_an_argument_that_aliases_a_saved_tensor(device, bind, alias):
+    w = nl.Tensor([2.0], device=device, requires_grad=True)
+    other = nl.Tensor([2.0], device=device, requires_grad=alias(w).requires_grad)
+    step = bind(functools.partial(gradient_after_a_write, lambda w: w * w), w)
+    assert step(other).item() == 4
+    with pytest.raises(RuntimeError, match=r"multiply saved its ., which assign has since"):
+        step(alias(w))
+    assert (w.item(), step(other).item()) == (2, 4)
+
+    step = bind(functools.partial(gradient_after_a_write, nl.tanh), w)
+    assert step(alias(w)).item() == pytest.approx(np.cosh(2) ** -2)
+    assert w.item() == 5
+
+
+def test_an_argument_that_aliases_a_tape_from_outside():
+    w = nl.Tensor([2.0], requires_grad=True)
+    y = nl.square(w)
+    with pytest.raises(RuntimeError, match="square saved its x, which assign"):
+        nl.capture(lambda a: (a.assign(5), nl.grad(y, [w])))(w.detach())
+
+
+def test_an_argument_that_is_saved_and_aliases_what_is_assigned():
+    w, state = nl.Tensor([2.0], requires_grad=True), nl.Tensor([3.0])
+    with pytest.raises(RuntimeError, match="multiply saved its b, which assign"):
+        nl.capture(lambda a: gradient_after_a_write(lambda w: w * a, w, state))(state)
+
+
+def test_a_saved_copy_that_is_a_view_in_another_layout():
+    step = nl.capture(lambda w: gradient_after_a_write(lambda w: nl.square(w.reshape(-1)), w, w))
+    assert (step(nl.Tensor(np.ones((2, 2), order="F"), requires_grad=True)).numpy() == 2).all()
+    with pytest.raises(RuntimeError, match="square saved its x, which assign"):
+        step(nl.Tensor(np.ones((2, 2)), requires_grad=True))
