@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from nonlin._array.snapshots import snapshot, with_own_fields
 from nonlin._device.device import Device
 from nonlin._device.gpu import device_named, mixed_devices
 from nonlin._ops.op import OUT, Op, Values
@@ -16,6 +17,7 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
     device = _shared_device(op.function, values, outs)
     taped = values.items() if is_taping.get() else ()
     parents = {name: v._node for name, v in taped if isinstance(v, Tensor) and v._node}
+    op = with_own_fields(op) if parents or tracing.current.get() else op
     to_save = op.saves(values, parents) if parents and op.by_formula != op.results else ()
     for name, out in outs.items():
         if isinstance(out, Tensor) and is_taping.get():
@@ -81,7 +83,8 @@ def _check_can_take(function: str, name: str, out: Tensor, *, is_taped: bool) ->
 def _saved(function: str, name: str, value: Any) -> Saved:
     if isinstance(value, Tensor):
         return Saved(function, name, value.detach(), value._array)
-    return Saved(function, name, value, value if isinstance(value, np.ndarray) else None)
+    array = value if isinstance(value, np.ndarray) else None
+    return Saved(function, name, snapshot(function, name, value), array)
 
 
 def _preferred(function: str, name: str, value: Tensor) -> Saved:

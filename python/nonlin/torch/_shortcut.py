@@ -1,9 +1,11 @@
 """An activation of a plain CPU tensor, straight to the activation's own shortcut in C++."""
 
+import copy
 from typing import Any
 
 import torch
 
+from nonlin._array.snapshots import may_change
 from nonlin._interop.torch import modes, preferred
 from nonlin._interop.torch.memory import array_of
 from nonlin._ops.activations.activation import Activation
@@ -41,7 +43,7 @@ class NonlinActivation(torch.autograd.Function):  # type: ignore[misc]
         ctx: Any, x: torch.Tensor, activation: Activation, params: dict[str, float]
     ) -> torch.Tensor:
         y = _forward(x, activation, params)
-        ctx.call, ctx.watch = (activation, params), None
+        ctx.call = activation, copy.deepcopy(params) if may_change(params.values()) else params
         if activation._declaration.saturates:
             ctx.watch = preferred.Watch(x)
             ctx.save_for_backward(y, preferred.to_save(x))

@@ -1,12 +1,12 @@
 """Dask arrays: a call is checked at once, and computed later, block by block."""
 
-import copy
 import math
 from typing import Any
 
 import dask.array as da
 import numpy as np
 
+from nonlin._array.snapshots import with_own_fields
 from nonlin._array.types import real_array
 from nonlin._array.units import bare
 from nonlin._device.device import HOST
@@ -28,7 +28,7 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
     _check_lengths_known(op, arrays)
     # A recording runs nothing, but finds every error in the shapes, types and parameters.
     planned = op.run(Recording(HOST), {name: _placeholder(a) for name, a in arrays.items()}, {})
-    op = copy.deepcopy(op)  # A parameter may be an array or a list, and change before the compute.
+    op = with_own_fields(op)
     return dict(op.in_blocks(DaskBlocks(), arrays, {n: r.dtype for n, r in planned.items()}))
 
 

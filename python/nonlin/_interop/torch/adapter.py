@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
 import torch
 
 from nonlin._array.layouts import may_overlap, overlaps_itself
@@ -106,20 +105,17 @@ def _preserved(
     function: str, name: str, value: Any, outs: Collection[torch.Tensor], needs_operator: bool
 ) -> Any:
     """A value that the backward needs, or a copy if it shares memory or a version with an out."""
-    array = value
-    if isinstance(value, torch.Tensor):
-        if needs_operator:
-            # The compiler may drop a clone, and then save an input that its graph overwrites.
-            is_written = any(private.base_of(value) is private.base_of(out) for out in outs)
-            return identity(value) if is_written else value.clone()
-        if any(private.is_alias(value, out) for out in outs):
-            return value.clone()
-        array = memory.array_of(function, name, value)
-    elif needs_operator or not isinstance(value, np.ndarray):
+    if not isinstance(value, torch.Tensor):  # It is saved as a copy.
         return value
-    if any(may_overlap(array, memory.array_of(function, OUT, out)) for out in outs):
-        return memory.as_tensor(function, name, value).clone()
-    return value
+    if needs_operator:
+        # The compiler may drop a clone, and then save an input that its graph overwrites.
+        is_written = any(private.base_of(value) is private.base_of(out) for out in outs)
+        return identity(value) if is_written else value.clone()
+    if any(private.is_alias(value, out) for out in outs):
+        return value.clone()
+    array = memory.array_of(function, name, value)
+    overlaps = any(may_overlap(array, memory.array_of(function, OUT, out)) for out in outs)
+    return value.clone() if overlaps else value
 
 
 def _is_negated(out: object) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from nonlin import _core
+from nonlin._array.snapshots import snapshot, with_own_fields
 from nonlin._interop.torch import derivatives, memory, preferred
 from nonlin._ops.op import OUT, Op, Values
 
@@ -39,16 +40,23 @@ def split(op: Op, values: Values) -> tuple[Call, list[torch.Tensor]]:
 def remember(ctx: Any, call: Call, tensors: Tensors, results: Tensors) -> None:
     values, ctx.need = call.values(tensors), call.need(tensors)
     to_save = derivatives.saves(call.op, values, ctx.need)
-    saved = {name: results[0] if name == OUT else values[name] for name in to_save}
+    saved = {
+        name: results[0] if name == OUT else _own(call.op, name, values[name]) for name in to_save
+    }
     ctx.watches = {}
     for name in call.op.prefers():
         if name in ctx.need and values[name] is not results[0]:
             ctx.watches[name] = preferred.Watch(values[name])
             saved[name] = preferred.to_save(values[name])
-    ctx.saved, saved_tensors = split(call.op, saved)
+    ctx.saved, saved_tensors = split(with_own_fields(call.op), saved)
     ctx.save_for_backward(*saved_tensors)
     ctx.set_materialize_grads(False)
     ctx.names, ctx.backend = call.names, _core.backend_choice.get()
+
+
+def _own(op: Op, name: str, value: Any) -> Any:
+    """Autograd notices a write only to a tensor."""
+    return value if isinstance(value, torch.Tensor) else snapshot(op.function, name, value)
 
 
 def gradients(ctx: Any, incoming: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
