@@ -67,6 +67,13 @@ def extent(array: Array) -> tuple[int, int]:
     return -sum(step for step in steps if step < 0), sum(map(abs, steps)) + array.dtype.itemsize
 
 
+def span(array: Array) -> tuple[int, int]:
+    """The address of its first byte, and the one after its last."""
+    before, size = (0, array.nbytes) if array.flags.forc else extent(array)
+    start = _core.address_of(array) - before
+    return start, start + size
+
+
 def may_overlap(a: Array, b: Array) -> bool:
     return bool(np.may_share_memory(layout_of(a), layout_of(b), _OVERLAP_EFFORT))  # type: ignore[arg-type]
 

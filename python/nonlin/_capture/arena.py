@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from nonlin._array.types import Array
+from nonlin._capture.occupancy import Occupancy
 from nonlin._capture.simplify import Intermediate, is_same_view
 from nonlin._device.recording import Buffer, Step
 
@@ -26,18 +27,11 @@ def place(
 ) -> tuple[dict[Buffer, int], int]:
     """Each intermediate's offset, and the size of the arena."""
     blocks = _blocks(steps, intermediate, alignment)
-    placed: list[_Block] = []
+    occupancy = Occupancy(len(steps))
     # The largest first, each in the lowest gap that is free for all its life.
     for block in sorted(dict.fromkeys(blocks.values()), key=lambda block: -block.size):
-        overlapping = (
-            other for other in placed if other.first <= block.last and block.first <= other.last
-        )
-        for other in sorted(overlapping, key=lambda other: other.offset):
-            if block.offset + block.size <= other.offset:
-                break
-            block.offset = max(block.offset, other.offset + other.size)
-        placed.append(block)
-    size = max((block.offset + block.size for block in placed), default=0)
+        block.offset = occupancy.take(block.size, block.first, block.last)
+    size = max((block.offset + block.size for block in blocks.values()), default=0)
     return {buffer: block.offset for buffer, block in blocks.items()}, size
 
 

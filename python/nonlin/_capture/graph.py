@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from nonlin import _core
 from nonlin._array import trees
-from nonlin._array.layouts import extent
+from nonlin._array.layouts import span
 from nonlin._array.remote import RemoteArray
 from nonlin._array.types import Array
 from nonlin._capture import arena, simplify
@@ -70,10 +70,10 @@ class Graph:
         self._written_inputs = {i for i, array in self._inputs.items() if array.owner in written}
         self._written_outside = [array for array in writes if not buffer_of(array)]
         reads = [array for step in self._steps for array in step.reads if not buffer_of(array)]
-        self._written_spans = set(map(_span, self._written_outside))
+        self._written_spans = set(map(span, self._written_outside))
         self._spans = {
-            (*span, span in self._written_spans, -1)
-            for span in map(_span, reads + self._written_outside)
+            (*each, each in self._written_spans, -1)
+            for each in map(span, reads + self._written_outside)
         }
 
     def aliased_inputs(self, inputs: Sequence[Array]) -> list[int]:
@@ -82,12 +82,12 @@ class Graph:
             return [
                 index
                 for index, (start, end) in enumerate(
-                    map(_span, inputs if self._written_spans else ())
+                    map(span, inputs if self._written_spans else ())
                 )
                 for low, high in self._written_spans
                 if start < high and low < end
             ]
-        spans = [(*_span(a), i in self._written_inputs, i) for i, a in enumerate(inputs)]
+        spans = [(*span(a), i in self._written_inputs, i) for i, a in enumerate(inputs)]
         clusters: list[list[tuple[bool, int]]] = []
         reached = 0
         for start, end, is_written, index in sorted([*spans, *self._spans]):
@@ -138,12 +138,6 @@ def _distinct(array: Array) -> RemoteArray:
     ]
     layout = _core.address_of(array), shape, array.strides, array.dtype
     return RemoteArray.at(device_name(array), array, *layout)
-
-
-def _span(array: Array) -> tuple[int, int]:
-    before, size = (0, array.nbytes) if array.flags.forc else extent(array)
-    start = _core.address_of(array) - before
-    return start, start + size
 
 
 class HostGraph(Graph):

@@ -92,8 +92,11 @@ class Trace(Tracer):
                 )
         results = op.run(recording, values, outs)
         self._calls.append(_Call(op, values, outs, _core.backend_choice.get(), results))
-        written = saved_in(results[name] for name in outs)
-        self.overwritten.update(dict.fromkeys(written, op.function))
+        for saved in saved_in(results[name] for name in outs):
+            if saved in self._saved_at:
+                saved.overwritten_by = op.function
+            else:  # Not until a replay.
+                self.overwritten[saved] = op.function
         return results
 
     def repeat(self, recording: Recording, inputs: Sequence[Array]) -> list[Array]:
@@ -117,9 +120,11 @@ class Trace(Tracer):
                 ending[recall.end].append(saved)
             for saved in ending.pop(number, ()):
                 watched.pop(saved, None)
-            for saved in [s for s in saved_in(current(outs).values()) if s in watched]:
+            for saved in saved_in(current(outs).values()):
                 if hit := watched.pop(saved, None):
-                    saved.check(None if hit.is_preferred else op.function)
+                    saved.overwritten_by = op.function
+                    if not hit.is_preferred:
+                        saved.check()
                     renamed[id(hit.view)] = recording.copy(renamed[id(hit.view)])
             context.run(_core.backend_choice.set, backend)
             again = context.run(op.run, recording, current(values), current(outs))

@@ -1,6 +1,8 @@
 """What a Tensor remembers of how it was computed."""
 
 import itertools
+import os
+import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,9 +12,11 @@ from typing import Any
 import numpy as np
 
 from nonlin._array.layouts import may_overlap, owner_of
+from nonlin._array.overlaps import OverlapIndex
 from nonlin._array.shapes import Shape
 from nonlin._array.types import Array, DType
 from nonlin._device.gpu import device_name, device_named
+from nonlin._device.recording import buffer_of
 from nonlin._ops.op import OUT, Op
 
 is_taping = ContextVar("is_taping", default=True)
@@ -28,20 +32,17 @@ def no_grad() -> Iterator[None]:
         is_taping.reset(token)
 
 
-class _Watchers(dict[int, "weakref.ref[Saved]"]):
-    """The saved values in one owner's memory. They keep it alive, and its id with it."""
+def _is_intact(reference: "weakref.ref[Saved]") -> bool:
+    return (saved := reference()) is not None and not saved.overwritten_by
 
 
-_watchers: weakref.WeakValueDictionary[int, _Watchers] = weakref.WeakValueDictionary()
-#: Stands for the owners that only pass memory on, as a DLPack capsule does. It may be anyone's.
-_BORROWED = 0
-
-
-def _owner_key(array: Array) -> int:
-    owner = owner_of(array)
-    is_known = isinstance(owner, np.ndarray) or type(owner).__module__.startswith("nonlin")
-    return id(owner) if is_known else _BORROWED
-
+#: The saved values by address. They wait in `_unindexed`, by id, since most meet no write.
+_index = OverlapIndex(_is_intact)
+_unindexed: dict[int, "weakref.ref[Saved]"] = {}
+_lock = threading.RLock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 #: By id, the owners of memory that another library can reach, and so write unnoticed.
 _shared: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
@@ -52,7 +53,6 @@ class Saved:
 
     __slots__ = (
         "__weakref__", "array", "function", "is_preferred", "name", "overwritten_by", "value",
-        "watchers",
     )  # fmt: skip
 
     def __init__(self, function: str, name: str, value: Any, array: Array | None) -> None:
@@ -60,10 +60,8 @@ class Saved:
         #: Whether the gradient can do without it, as Op.prefers says.
         self.is_preferred = False
         self.overwritten_by: str | None = None
-        self.watchers = _Watchers()
         if array is not None:
-            self.watchers = _watchers.setdefault(_owner_key(array), self.watchers)
-            self.watchers[id(self)] = weakref.ref(self)
+            _unindexed[id(self)] = weakref.ref(self)
 
     def keep_copy(self) -> None:
         """For a Tensor, in case of a write that nobody notices."""
@@ -78,35 +76,45 @@ class Saved:
             )
 
     def __del__(self) -> None:
-        self.watchers.pop(id(self), None)
+        _unindexed.pop(id(self), None)
 
 
-def saved_in(arrays: Iterable[Array]) -> Iterator[Saved]:
-    """The saved values that share memory with these."""
-    for array in arrays if _watchers else ():
-        key = _owner_key(array)
-        for owner in list(_watchers.copy()) if key == _BORROWED else (key, _BORROWED):
-            for reference in _watchers.get(owner, _Watchers()).copy().values():
-                saved = reference()
-                if saved and saved.array is not None and may_overlap(saved.array, array):
-                    yield saved
+def saved_in(arrays: Iterable[Array]) -> list[Saved]:
+    """The saved values that share memory with these, and have not been overwritten."""
+    found = []
+    for array in arrays:
+        with _lock:
+            for key in list(_unindexed):
+                saved = (reference := _unindexed.pop(key, None)) and reference()
+                if saved and saved.array is not None:
+                    _index.add(saved.array, weakref.ref(saved))
+            near = [reference() for reference in _index.near(array)]
+        found += [saved for saved in near if saved and _overlap(saved.array, array)]
+    return found
+
+
+def _overlap(a: Any, b: Array) -> bool:
+    # Each recording hands out the same addresses.
+    return buffer_of(a) is buffer_of(b) and may_overlap(a, b)
 
 
 def note_writes(function: str, arrays: Iterable[Array]) -> None:
     for saved in saved_in(arrays):
         saved.overwritten_by = function
-        saved.watchers.pop(id(saved), None)
 
 
 def is_shared(array: Array) -> bool:
-    return (key := _owner_key(array)) == _BORROWED or key in _shared
+    owner = owner_of(array)
+    # Any other owner only passes memory on, as a DLPack capsule does.
+    is_known = isinstance(owner, np.ndarray) or type(owner).__module__.startswith("nonlin")
+    return not is_known or id(owner) in _shared
 
 
-def note_shared(array: Array) -> None:
+def note_shared(array: Array, *, is_new: bool = False) -> None:
     """From now on NumPy or another library can write to its memory."""
     if not is_shared(array):
-        _shared[_owner_key(array)] = owner_of(array)
-        for saved in saved_in([array]):
+        _shared[id(owner_of(array))] = owner_of(array)
+        for saved in () if is_new else saved_in([array]):
             if saved.is_preferred:
                 saved.keep_copy()
 

@@ -75,7 +75,7 @@ class Tensor:
                 self._array = transfer(self._array, target)
         if not is_tensor:
             self._array = tracing.constant(self._array)
-            note_shared(self._array)
+            note_shared(self._array, is_new=True)
         if flag("Tensor", "requires_grad", requires_grad):
             if not is_float_type(self.dtype):
                 raise TypeError(f"Tensor: requires_grad with dtype {self.dtype}; expected a float")
