@@ -2,11 +2,15 @@
 
 import os
 import sys
-from typing import SupportsIndex
+from typing import Any, SupportsIndex
 
 from nonlin import _core
 from nonlin._runtime.arguments import integer
 from nonlin._runtime.cpus import usable_cpus
+
+#: In bytes, for the cache of results in C++ and for each of `caches`, which adapters add to.
+cache_limit = 256 << 20
+caches: list[dict[int, Any]] = []
 
 
 def set_num_threads(n: SupportsIndex) -> None:
@@ -22,11 +26,14 @@ def get_num_threads() -> int:
 def empty_cache() -> None:
     """Give back to the system the freed results that are kept for reuse."""
     _core.empty_cache()
+    for cache in caches:
+        cache.clear()
     if cuda := sys.modules.get("nonlin._cuda"):
         cuda.empty_cache()
 
 
 def apply_environment() -> None:
+    global cache_limit
     if isa := os.environ.get("NONLIN_ISA"):
         if isa not in _core.usable_isas():
             usable = ", ".join(_core.usable_isas())
@@ -36,7 +43,8 @@ def apply_environment() -> None:
     _core.set_num_threads(min(threads, _core.MAX_THREADS))
     megabytes = _integer_setting("NONLIN_CACHE_MB", 0, sys.maxsize >> 20)
     if megabytes is not None:
-        _core.set_cache_limit(megabytes << 20)
+        cache_limit = megabytes << 20
+    _core.set_cache_limit(cache_limit)
 
 
 def _integer_setting(name: str, low: int, high: int) -> int | None:

@@ -7,7 +7,7 @@ import torch
 
 from nonlin._array.snapshots import may_change
 from nonlin._interop.torch import modes, preferred
-from nonlin._interop.torch.memory import array_of
+from nonlin._interop.torch.memory import array_of, new_like
 from nonlin._ops.activations.activation import Activation
 
 _TYPES = (torch.float32, torch.float64)
@@ -33,8 +33,15 @@ def _is_plain(x: torch.Tensor) -> bool:
     )
 
 
+def _is_like(saved: torch.Tensor, dy: torch.Tensor) -> bool:
+    return type(saved) in modes.PLAIN_TYPES and saved.dtype is dy.dtype
+
+
 def _forward(x: torch.Tensor, activation: Activation, params: dict[str, float]) -> torch.Tensor:
-    return torch.from_numpy(activation(array_of(activation.__name__, "input", x), **params))
+    array = array_of(activation.__name__, "input", x)
+    y, out = new_like(x, array)
+    activation(array, out=out, **params)
+    return y
 
 
 class NonlinActivation(torch.autograd.Function):  # type: ignore[misc]
@@ -60,8 +67,9 @@ class NonlinActivation(torch.autograd.Function):  # type: ignore[misc]
         ):
             name, saved = "x", preferred.to_use(x[0])
         # Hooks may have put any tensor in the place of the saved one.
-        if torch.is_grad_enabled() or not _is_plain(dy) or type(saved) not in modes.PLAIN_TYPES:
+        if torch.is_grad_enabled() or not _is_plain(dy) or not _is_like(saved, dy):
             return activation.backward(dy, **{name: saved}, **params), None, None
-        point = {name: array_of(function, name, saved)}
-        dx = activation.backward(array_of(function, "dy", dy), **point, **params)
-        return torch.from_numpy(dx), None, None
+        point = array_of(function, name, saved)
+        dx, out = new_like(saved, point)
+        activation.backward(array_of(function, "dy", dy), out=out, **{name: point}, **params)
+        return dx, None, None

@@ -63,7 +63,8 @@ def test_layouts_and_types(view):
 def test_nothing_is_copied():
     x = normal((300, 400))[0].T[1:]
     assert memory.array_of("f", "x", x).ctypes.data == x.data_ptr()
-    for array in (np.ones((3, 4), np.float32).T, as_numpy(x.bfloat16())):
+    for like in (np.ones((3, 4), np.float32).T, as_numpy(x.bfloat16())):
+        array = memory.device_for([x]).empty_like(like, like.dtype)
         assert memory.tensor_of(array).data_ptr() == array.ctypes.data
 
 

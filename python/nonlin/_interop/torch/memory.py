@@ -1,21 +1,22 @@
 """PyTorch's tensors as arrays and back, without a copy, and an op run on them."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from nonlin import _core
+from nonlin._array.layouts import dense_strides, result_order
 from nonlin._array.remote import RemoteArray
+from nonlin._array.shapes import Shape
 from nonlin._array.types import Array, DType, real_array
-from nonlin._core import BackendError
-from nonlin._device.device import HOST, Device
+from nonlin._core import BackendError, array_at
+from nonlin._device.device import Device, Host
 from nonlin._device.dlpack import bfloat16
 from nonlin._device.gpu import Gpu
 from nonlin._interop.checks import check_real
-from nonlin._interop.torch import private
+from nonlin._interop.torch import private, storages
 from nonlin._ops.op import Op, Values
 
 _NUMPY_TYPES: dict[torch.dtype, DType] = {
@@ -48,7 +49,7 @@ def array_of(function: str, name: str, tensor: torch.Tensor) -> Array:
         raise ValueError(f"{function}: {name} has had its storage freed; expected one with data")
     strides = [step * item_size for step in tensor.stride()]
     if tensor.is_cpu:
-        return _core.array_at(tensor, address, tensor.shape, strides, dtype, True)
+        return array_at(tensor, address, tensor.shape, strides, dtype, True)
     return RemoteArray.at(str(tensor.device), tensor, address, tensor.shape, strides, dtype)
 
 
@@ -59,9 +60,9 @@ def tensor_of(result: Array) -> torch.Tensor:
         steps = [stride // result.dtype.itemsize for stride in result.strides]
         tensor = memory.new_empty(0, dtype=getattr(torch, result.dtype.name))
         return tensor.set_(memory.untyped_storage(), 0, result.shape, steps)
-    if result.dtype.kind == "V":
-        return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(result)
+    if not isinstance(result.base, torch.Tensor):  # A view, or NumPy's own.
+        result = np.asarray(_HOST.copy(result))
+    return result.base
 
 
 def as_tensor(function: str, name: str, value: object) -> torch.Tensor:
@@ -69,7 +70,44 @@ def as_tensor(function: str, name: str, value: object) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value
     array = np.asarray(real_array(function, name, value))
-    return tensor_of(array.astype(array.dtype.newbyteorder("="), order="C"))
+    array = array.astype(array.dtype.newbyteorder("="), order="C")
+    # Under the compiler, only from_numpy() makes a constant with values.
+    if array.dtype.kind == "V":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+class _Host(Host):
+    """Each array that it allocates is a view of a tensor, its `base`."""
+
+    def empty(self, shape: Sequence[int], dtype: DType, order: Shape = ()) -> Array:
+        steps, kind, size, strides = _layout(tuple(shape), dtype, order)
+        tensor = storages.empty(shape, steps, kind, size)
+        return array_at(tensor, tensor.data_ptr(), shape, strides, dtype, True)
+
+    def empty_like(self, like: Array, dtype: DType) -> Array:
+        order = () if like.flags.c_contiguous else tuple(result_order(like))
+        return self.empty(like.shape, dtype, order)
+
+
+_HOST = _Host()
+
+
+@functools.lru_cache(256)
+def _layout(shape: Shape, dtype: DType, order: Shape) -> tuple[Shape, torch.dtype, int, Shape]:
+    # NumPy refuses a shape whose size overflows.
+    size = np.broadcast_to(np.empty((), dtype), shape).nbytes
+    steps = tuple(dense_strides(shape, 1, order or range(len(shape))))
+    return steps, getattr(torch, dtype.name), size, tuple(step * dtype.itemsize for step in steps)
+
+
+def new_like(tensor: torch.Tensor, array: Array) -> tuple[torch.Tensor, Array]:
+    """A result for a CPU tensor, of which `array` is the view, and the result's view."""
+    if array.nbytes < storages.LARGE and array.flags.forc:
+        new = torch.empty_like(tensor)
+        return new, array_at(new, new.data_ptr(), array.shape, array.strides, array.dtype, True)
+    view = _HOST.empty_like(array, array.dtype)
+    return tensor_of(view), view
 
 
 def allocate(device: torch.device, size: int) -> tuple[torch.Tensor, int]:
@@ -83,7 +121,7 @@ def device_for(values: Iterable[object]) -> Device:
         if isinstance(value, torch.Tensor) and not value.is_cpu:
             stream = torch.cuda.current_stream(value.device).cuda_stream
             return Gpu(value.device.index, stream, functools.partial(allocate, value.device))
-    return HOST
+    return _HOST
 
 
 def run(op: Op, values: Values, outs: Values) -> dict[str, Any]:

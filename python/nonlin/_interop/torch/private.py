@@ -27,6 +27,11 @@ def version_of(tensor: torch.Tensor) -> int:
     return int(tensor._version)
 
 
+def use_count(storage: torch.UntypedStorage) -> int:
+    """It rises with each tensor on the storage. A weak reference would tell us too late."""
+    return int(torch._C._storage_Use_Count(storage._cdata))
+
+
 def is_being_compiled(value: object) -> bool:
     """Whether the compiler is tracing its backward. is_compiling() also holds in an export."""
     return isinstance(value, FunctionalTensor)

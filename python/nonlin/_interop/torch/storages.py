@@ -1,0 +1,87 @@
+"""New CPU tensors on PyTorch's own memory, which alone can be resized.
+
+PyTorch gives a large block back to the system, and the page faults of the next one cost more than
+most activations. So we keep the storages of large results, and reuse those that nobody holds.
+"""
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from nonlin._interop.torch import private
+from nonlin._runtime import settings
+
+#: Below this many bytes, malloc reuses memory well enough.
+LARGE = 1 << 20
+
+_CPU = torch.device("cpu")
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+class _Block:
+    def __init__(self, size: int) -> None:
+        try:
+            self.storage = torch.UntypedStorage(size, device=_CPU)
+        except RuntimeError:
+            raise MemoryError(f"a result of {size} bytes could not be allocated") from None
+        self.size, self._address = size, self.storage.data_ptr()
+        self._idle = self._holders()
+        if size >= 4 << 20 and hasattr(mmap, "MADV_HUGEPAGE"):
+            skew = -self._address % mmap.PAGESIZE
+            _madvise(self._address + skew, size - skew, mmap.MADV_HUGEPAGE)
+
+    def is_free(self) -> bool:
+        return self._holders() == self._idle
+
+    def is_as_new(self) -> bool:
+        """Not resized, moved to shared memory or pinned to its size by numpy()."""
+        storage = self.storage
+        place = storage.data_ptr(), storage.nbytes()
+        return place == (self._address, self.size) and storage.resizable()
+
+    def _holders(self) -> tuple[int, int]:
+        """A tensor holds the storage in C++, and untyped_storage() hands out our very object."""
+        return private.use_count(self.storage), sys.getrefcount(self.storage)
+
+
+#: By id, the latest last. A thread takes one by popping it, which needs no lock.
+_blocks: dict[int, _Block] = {}
+settings.caches.append(_blocks)
+
+
+def empty(
+    shape: Sequence[int], steps: Sequence[int], dtype: torch.dtype, size: int
+) -> torch.Tensor:
+    """A dense tensor of `size` bytes."""
+    if size < LARGE:
+        return torch.empty_strided(shape, steps, dtype=dtype, device=_CPU)
+    block = _reused(size) or _new(size)
+    tensor = torch.empty(0, dtype=dtype, device=_CPU).set_(block.storage, 0, shape, steps)
+    if size <= settings.cache_limit:
+        _blocks[id(block)] = block
+    return tensor
+
+
+def _reused(size: int) -> _Block | None:
+    for block in reversed(list(_blocks.values())):
+        if block.size != size or not block.is_free() or not _blocks.pop(id(block), None):
+            continue
+        # Another thread may have used it and put it back meanwhile.
+        if block.is_free() and block.is_as_new():
+            return block
+    return None
+
+
+def _new(size: int) -> _Block:
+    blocks = list(_blocks.values())
+    excess = size + sum(block.size for block in blocks) - settings.cache_limit
+    for block in blocks if size <= settings.cache_limit else ():
+        if excess <= 0:
+            break
+        _blocks.pop(id(block), None)
+        excess -= block.size
+    return _Block(size)
