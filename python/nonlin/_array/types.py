@@ -29,6 +29,19 @@ def compute_type(dtype: DType) -> DType:
     return FLOAT64 if dtype.itemsize == 8 else FLOAT32
 
 
+def checked_type(function: str, dtype: Any, *, only_float: bool = False) -> DType:
+    """A `dtype` argument, in the native byte order."""
+    try:
+        found: DType | None = None if dtype is None else np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        found = None
+    if found is None or not (is_float_type if only_float else is_real_type)(found):
+        expected = "a float type" if only_float else "a float, integer or boolean type"
+        shown = repr(dtype) if found is None else found
+        raise TypeError(f"{function}: dtype is {shown}; expected {expected} of up to 64 bits")
+    return np.dtype(found.type)
+
+
 def real_array(function: str, name: str, value: object) -> Array:
     if isinstance(value, RemoteArray):
         return value

@@ -138,6 +138,21 @@ class Move(Linear):
 
 
 @dataclass
+class Cast(Linear):
+    """Takes x, and copies it into a float type. The tape casts the gradient back."""
+
+    dtype: DType
+    function = "astype"
+    stored_name = "moves.Cast"
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        return {OUT: device.copy(device.array(self.function, "x", values["x"]), self.dtype)}
+
+    def transposed(self, dy: Any) -> Any:
+        return dy
+
+
+@dataclass
 class Copy(Underived):
     """Takes `value`, and gives it the shape of `like` and this type, in OUT or in a new array."""
 

@@ -12,7 +12,7 @@ from nonlin import _core
 from nonlin._array.axes import Axis
 from nonlin._array.layouts import owner_of
 from nonlin._array.shapes import Shape, reshaped
-from nonlin._array.types import Array, DType, is_float_type, is_real_type, real_array
+from nonlin._array.types import Array, DType, checked_type, is_float_type, real_array
 from nonlin._array.units import may_have_unit
 from nonlin._core import BackendError
 from nonlin._device import dlpack
@@ -20,7 +20,7 @@ from nonlin._device.device import HOST
 from nonlin._device.gpu import LEGACY_STREAM, checked_device, device_name, device_named, transfer
 from nonlin._ops.arithmetic import Binary, Matmul, Sum, negate
 from nonlin._ops.dispatch import apply
-from nonlin._ops.moves import Copy, Move, Reshape, Transpose
+from nonlin._ops.moves import Cast, Copy, Move, Reshape, Transpose
 from nonlin._ops.op import OUT
 from nonlin._runtime.arguments import Flag, flag
 from nonlin._tensor import tracing
@@ -44,7 +44,8 @@ class Tensor:
 
     It shares the memory of `data` unless `dtype`, `device` or the byte order calls for a copy.
     Every function takes Tensors and then returns Tensors. With `requires_grad`, what is computed
-    from it is taped for `grad`.
+    from it is taped for `grad`. It is always a new leaf, even if `data` is a Tensor: to cast one
+    on the tape, use `astype`.
     """
 
     __module__ = "nonlin"
@@ -66,7 +67,7 @@ class Tensor:
         #: The tensors that `T` and `reshape` have put on the same memory, with this one.
         self._views: weakref.WeakSet[Tensor] | None = None
         if dtype is not None:
-            self._array = self._converted(np.dtype(dtype), is_constant=not is_tensor)
+            self._array = self._converted("Tensor", dtype, is_constant=not is_tensor)
         if device is not None:
             target = checked_device("Tensor", device)
             if is_tensor:
@@ -87,15 +88,13 @@ class Tensor:
         tensor._array, tensor._node, tensor._views = array, node, None
         return tensor
 
-    def _converted(self, dtype: DType, *, is_constant: bool) -> Array:
-        if not is_real_type(dtype):
-            raise TypeError(f"Tensor: dtype is {dtype}; expected a float, integer or boolean type")
-        dtype = np.dtype(dtype.type)
+    def _converted(self, function: str, asked: DTypeLike, *, is_constant: bool) -> Array:
+        dtype = checked_type(function, asked)
         if dtype == self.dtype:
             return self._array
         if isinstance(self._array, np.ndarray) and not is_float_type(dtype):
             return (self._array if is_constant else self.numpy()).astype(dtype)
-        op = Copy("Tensor", dtype, ("data", "data"))
+        op = Copy(function, dtype, ("data", "data"))
         if is_constant:  # Nothing that a captured function would have to do again.
             device = device_named(self.device)
             return op.run(device, {"value": self._array, "like": self._array}, {})[OUT]
@@ -148,6 +147,13 @@ class Tensor:
         tracing.refuse_move(self._array, target)
         return self._apply(Move(self.device, target))
 
+    def astype(self, dtype: DTypeLike) -> "Tensor":
+        """A copy in that type. A gradient flows through it if that is a float type."""
+        target = checked_type("astype", dtype)
+        if is_float_type(target) or target == self.dtype:
+            return self._apply(Cast(target))
+        return Tensor._of(self._converted("astype", target, is_constant=False))
+
     def detach(self) -> "Tensor":
         """The same memory, off the tape."""
         return Tensor._of(self._array)
@@ -176,7 +182,7 @@ class Tensor:
         self._readable("item")
         return self.numpy().item()
 
-    def _apply(self, op: Transpose | Reshape | Move | Sum) -> "Tensor":
+    def _apply(self, op: Transpose | Reshape | Move | Cast | Sum) -> "Tensor":
         result: Tensor = apply(op, {"x": self})
         if is_taping.get() and owner_of(result._array) is owner_of(self._array):
             result._views = self._views = self._views or weakref.WeakSet([self])

@@ -209,3 +209,35 @@ def test_a_gradient_of_one_element_is_writable():
 def test_misuse(call, error, message):
     with pytest.raises(error, match=message):
         call(leaf([1.0, 2.0]))
+
+
+@every_type
+@pytest.mark.parametrize("wrap", [lambda f: f, nl.capture], ids=["plain", "captured"])
+def test_a_cast_is_on_the_tape(device, wrap, dtype):
+    def step(x):
+        cast = x.astype(dtype)
+        return cast, *nl.grad(nl.square(cast).sum(), x)
+
+    array = normal((3, 4)).T
+    cast, gradient = wrap(step)(leaf(array, device=device))
+    assert_same_bits(cast.numpy(), array.astype(dtype))
+    assert_same_bits(gradient.numpy(), 2 * array.astype(dtype).astype(array.dtype))
+
+
+def test_a_cast_is_a_copy_and_integers_have_no_gradient():
+    x = leaf([1.5, -2.5])
+    labels = x.astype(np.int32)
+    assert (labels.numpy().tolist(), labels.dtype, labels.requires_grad) == ([1, -2], "i4", False)
+    for tensor in (x, labels):
+        assert_same_bits(tensor.astype(tensor.dtype).numpy(), tensor.numpy())
+        assert not np.shares_memory(tensor.astype(tensor.dtype).numpy(), tensor.numpy())
+    assert_same_bits(labels.astype("f2").numpy(), np.float16([1, -2]))
+    for bad in (complex, "nonsense", None):
+        with pytest.raises(TypeError, match=r"^astype: dtype is"):
+            x.astype(bad)
+
+
+def test_the_constructor_starts_a_new_leaf():
+    w = leaf(np.float32([3]))
+    wide = leaf(w, dtype="f8")
+    assert [each.item() for each in nl.grad(wide * wide, [w, wide])] == [0, 6]
