@@ -13,6 +13,7 @@ Array = NDArray[Any] | RemoteArray
 DType = np.dtype[Any]
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_FLOAT_NAMES = ("float16", "bfloat16", "float32", "float64")
 _PYTHON_NUMBERS = (float, int, bool)
 
 
@@ -40,6 +41,12 @@ def checked_type(function: str, dtype: Any, *, only_float: bool = False) -> DTyp
         shown = repr(dtype) if found is None else found
         raise TypeError(f"{function}: dtype is {shown}; expected {expected} of up to 64 bits")
     return np.dtype(found.type)
+
+
+def float_type_name(function: str, dtype: object) -> str:
+    """Of a `dtype` argument, which may be PyTorch's. A saved program can hold a name."""
+    name = dtype if isinstance(dtype, str) else str(dtype).removeprefix("torch.")
+    return name if name in _FLOAT_NAMES else checked_type(function, dtype, only_float=True).name
 
 
 def real_array(function: str, name: str, value: object) -> Array:

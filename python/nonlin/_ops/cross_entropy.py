@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from numpy.typing import DTypeLike
+
+from nonlin._array.types import float_type_name
 from nonlin._ops.cross_entropy_ops import Backward, Forward, Reduction, ValueAndGrad
 from nonlin._ops.dispatch import apply, call
 from nonlin._ops.layer import Layer, Loss
@@ -21,8 +24,9 @@ class CrossEntropy(Layer):
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
         reduction: Reduction = "mean",
+        dtype: DTypeLike | None = None,
     ) -> Loss:
-        """Returns the loss, in the logits' kind and float type. For NumPy, one number is a scalar.
+        """Returns the loss, in the logits' kind of array. For NumPy, one number is a scalar.
 
         logits           An array or a tensor, with the classes along `axis`.
         target           Integer labels without the class axis, or probabilities with it.
@@ -31,8 +35,9 @@ class CrossEntropy(Layer):
         ignore_index     A label whose rows add nothing to the loss, and have no gradient.
         label_smoothing  The share of the target that is spread over all classes, from 0 to 1.
         reduction        "mean", "sum", or "none" for each row's loss.
+        dtype            The loss's float type, by default the logits'. The gradient has theirs.
         """
-        options = axis, ignore_index, label_smoothing, reduction
+        options = axis, ignore_index, label_smoothing, reduction, self._name_of(dtype)
         return apply(Forward(self.__name__, *options), _values(logits, target, weight))
 
     def backward(
@@ -46,12 +51,13 @@ class CrossEntropy(Layer):
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
         reduction: Reduction = "mean",
+        dtype: DTypeLike | None = None,
     ) -> Any:
         """The gradient for the logits. It needs the forward's arguments, and not its result.
 
         `dloss` broadcasts to the shape of the loss.
         """
-        options = axis, ignore_index, label_smoothing, reduction
+        options = axis, ignore_index, label_smoothing, reduction, self._name_of(dtype)
         op = Backward(f"{self.__name__}.backward", *options)
         return apply(op, {"dloss": dloss, **_values(logits, target, weight)})
 
@@ -65,12 +71,16 @@ class CrossEntropy(Layer):
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
         reduction: Reduction = "mean",
+        dtype: DTypeLike | None = None,
     ) -> tuple[Loss, Any]:
         """The loss, and the gradient of its sum for the logits, in one pass."""
-        options = axis, ignore_index, label_smoothing, reduction
+        options = axis, ignore_index, label_smoothing, reduction, self._name_of(dtype)
         op = ValueAndGrad(f"{self.__name__}.value_and_grad", *options)
         results = call(op, _values(logits, target, weight), {})
         return results[OUT], results["dlogits"]
+
+    def _name_of(self, dtype: object) -> str | None:
+        return None if dtype is None else float_type_name(self.__name__, dtype)
 
 
 def _values(logits: Any, target: Any, weight: Any) -> dict[str, Any]:

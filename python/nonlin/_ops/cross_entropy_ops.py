@@ -13,6 +13,7 @@ from nonlin._array.parameters import real_parameter
 from nonlin._array.shapes import Shape, broadcast_like
 from nonlin._array.types import FLOAT64, Array, DType, compute_type, result_type, rounded_number
 from nonlin._device.device import Device
+from nonlin._device.dlpack import bfloat16
 from nonlin._ops import rows, softmax
 from nonlin._ops.arithmetic import Binary, Scale, multiply
 from nonlin._ops.dispatch import apply
@@ -32,6 +33,8 @@ class Loss(Op):
     ignore_index: int
     label_smoothing: float
     reduction: Reduction
+    #: The name of the loss's type, if that is not the logits'.
+    dtype: str | None = None
 
     def signature(self, shapes: Shapes) -> Signature:
         axes = tuple(range(len(shapes["logits"])))
@@ -48,6 +51,7 @@ class Loss(Op):
             like=dict.fromkeys(self.by_formula, "logits"),
             untyped=("target", "weight", "dloss"),
             indices=("target",) * has_labels,
+            types={OUT: self.dtype} if self.dtype and OUT not in self.by_formula else {},
         )
 
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
@@ -86,13 +90,16 @@ class Loss(Op):
             counted |= {"weight": values["weight"]} if "weight" in values else {}
             values |= counted
             divisor = blocks.map(_LabelWeight(**vars(self)), counted, {OUT: FLOAT64})[OUT]
+        # A sum over blocks, or one that is yet to be divided, must not be rounded to 16 bits.
+        is_double = self.dtype == "float64" or result_type(values["logits"]) == FLOAT64
+        wide = replace(self, dtype="float64" if is_double else "float32")
         if self.reduction != "mean":
-            return blocks.map(self, values, types)
+            return blocks.map(wide if self.reduction == "sum" else self, values, types)
 
         def divided(value: Any, dtype: DType) -> Any:
             return blocks.map(Binary("divide"), {"a": value, "b": divisor}, {OUT: dtype})[OUT]
 
-        summed, results = vars(replace(self, reduction="sum")), {}
+        summed, results = vars(replace(wide, reduction="sum")), {}
         for name, dtype in types.items():
             if name in self.by_formula:
                 given = values | {"dloss": divided(values.get("dloss", 1), FLOAT64)}
@@ -200,6 +207,8 @@ class _Call:
         self._function = function = op.function
         self._logits = device.array(function, "logits", values["logits"])
         self._dtype = result_type(self._logits)
+        self._loss_type = _named_type(function, op.dtype) if op.dtype else self._dtype
+        self._compute_type = FLOAT64 if op.dtype == "float64" else compute_type(self._dtype)
         shape = self._logits.shape
         self._axis = checked_axis(function, op.axis, len(shape))
         self._rows_shape = shape[: self._axis] + shape[self._axis + 1 :]
@@ -213,7 +222,7 @@ class _Call:
         self._target = self._checked_target(device.array(function, "target", values["target"]))
 
         self._smoothing = real_parameter(
-            function, "label_smoothing", op.label_smoothing, compute_type(self._dtype)
+            function, "label_smoothing", op.label_smoothing, self._compute_type
         )
         if not 0 <= self._smoothing <= 1:
             raise ValueError(
@@ -230,17 +239,29 @@ class _Call:
 
     def checked_dloss(self, dloss: Any) -> Array:
         if type(dloss) in (int, bool):
-            dloss = rounded_number(self._function, "dloss", dloss, compute_type(self._dtype))
+            dloss = rounded_number(self._function, "dloss", dloss, self._compute_type)
         array = self._device.array(self._function, "dloss", dloss)
         return broadcast_like(self._function, "dloss", array, "the loss", self._loss_shape)
 
     def new_loss(self) -> Array:
-        return self._device.empty(self._loss_shape, self._dtype)
+        return self._device.empty(self._loss_shape, self._loss_type)
 
     def new_gradient(self) -> Array:
         return self._device.empty_like(self._logits, self._dtype)
 
     def run(self, loss: Array | None, dloss: Array | None, dlogits: Array | None) -> None:
+        # A call that computes in float64 cannot store 16 bits.
+        if loss is not None and {loss.dtype.itemsize, self._dtype.itemsize} == {2, 8}:
+            wide = loss if loss.dtype == FLOAT64 else self._device.empty(loss.shape, FLOAT64)
+            self._run(wide, None, None)
+            if wide is not loss:
+                self._device.own_backend.copy(wide, loss)
+            if dlogits is not None:
+                self._run(None, dloss, dlogits)
+        else:
+            self._run(loss, dloss, dlogits)
+
+    def _run(self, loss: Array | None, dloss: Array | None, dlogits: Array | None) -> None:
         has_labels = self._target.ndim < self._logits.ndim
         is_dense = self._smoothing != 0 or not has_labels
         with self._device.checking_labels(self._target, self._check_labels):
@@ -279,3 +300,7 @@ class _Call:
         if target.dtype.kind not in "iu":
             raise TypeError(f"{function}: target has dtype {target.dtype}; expected integer labels")
         return target
+
+
+def _named_type(function: str, name: str) -> DType:
+    return bfloat16(function) if name == "bfloat16" else np.dtype(name)

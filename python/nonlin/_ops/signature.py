@@ -27,6 +27,8 @@ class Signature:
     #: The arguments that have no say in the results' type, and those among them that hold indices.
     untyped: tuple[str, ...] = ()
     indices: tuple[str, ...] = ()
+    #: For a result whose type does not follow from the arguments', the name of that type.
+    types: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.arguments = {

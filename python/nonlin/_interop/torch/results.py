@@ -17,6 +17,8 @@ def empty_results(op: Op, values: Values, device: torch.device) -> list[torch.Te
     tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
     signature = op.signature({name: tuple(getattr(v, "shape", ())) for name, v in values.items()})
     dtype = result_type(*(t for name, t in tensors.items() if name not in signature.untyped))
+    named = {name: getattr(torch, kind) for name, kind in signature.types.items()}
+    types = dict.fromkeys(op.results, dtype) | named
     lengths: dict[int, int] = {}
     for name, axes in signature.arguments.items():
         for axis, length in zip(reversed(axes), reversed(signature.shapes[name]), strict=False):
@@ -24,8 +26,12 @@ def empty_results(op: Op, values: Values, device: torch.device) -> list[torch.Te
             if isinstance(known := lengths.get(axis, 1), int) and known == 1:
                 lengths[axis] = length
     return [
-        torch.empty_like(tensors[like], dtype=dtype, device=device)
+        torch.empty_like(tensors[like], dtype=types[name], device=device)
         if (like := signature.like.get(name, "")) in tensors
-        else torch.empty([lengths[a] for a in signature.results[name]], dtype=dtype, device=device)
+        else torch.empty(
+            [lengths[a] for a in signature.results[name]],
+            dtype=types[name],
+            device=device,
+        )
         for name in op.results
     ]
