@@ -1,7 +1,7 @@
 """The bilinear tensor layer."""
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from nonlin._ops.activations.activation import Activation
 from nonlin._ops.activations.declaration import DECLARATIONS, Declaration
@@ -33,6 +33,7 @@ class Bilinear(Layer):
         *,
         activation: Activation | str | None = None,
         out: Any = None,
+        **unknown: NoReturn,
     ) -> Any:
         """Returns an array of shape (..., K), in the arguments' kind and promoted float type.
 
@@ -42,6 +43,8 @@ class Bilinear(Layer):
         activation  An activation, or its name.
         out         An array of the result's shape and type, which is filled and returned.
         """
+        if unknown:
+            self._refuse(self.__call__, unknown)
         op = Forward(self.__name__, _activation(self.__name__, activation))
         return apply(op, _layer_values(x1, x2, weight, bias), out)
 
@@ -57,6 +60,7 @@ class Bilinear(Layer):
         y: Any = None,
         need: Iterable[str] = ("x1", "x2", "weight", "bias"),
         into: Mapping[str, Any] | None = None,
+        **unknown: NoReturn,
     ) -> BilinearGradients:
         """The gradients, as a named tuple of x1, x2, weight and bias. It needs those arguments.
 
@@ -64,6 +68,8 @@ class Bilinear(Layer):
         need  The gradients to compute. The others are None.
         into  Arrays by a gradient's name, to which that gradient is added in place.
         """
+        if unknown:
+            self._refuse(self.backward, unknown)
         function = f"{self.__name__}.backward"
         chosen = _activation(function, activation)
         values = _layer_values(x1, x2, weight, bias) | {"dy": dy}

@@ -1,6 +1,6 @@
 """Cross-entropy, fused with its log-softmax."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from numpy.typing import DTypeLike
 
@@ -25,6 +25,7 @@ class CrossEntropy(Layer):
         label_smoothing: float = 0.0,
         reduction: Reduction = "mean",
         dtype: DTypeLike | None = None,
+        **unknown: NoReturn,
     ) -> Loss:
         """Returns the loss, in the logits' kind of array. For NumPy, one number is a scalar.
 
@@ -37,6 +38,8 @@ class CrossEntropy(Layer):
         reduction        "mean", "sum", or "none" for each row's loss.
         dtype            The loss's float type, by default the logits'. The gradient has theirs.
         """
+        if unknown:
+            self._refuse(self.__call__, unknown)
         options = axis, ignore_index, label_smoothing, reduction, self._name_of(dtype)
         return apply(Forward(self.__name__, *options), _values(logits, target, weight))
 
@@ -52,11 +55,14 @@ class CrossEntropy(Layer):
         label_smoothing: float = 0.0,
         reduction: Reduction = "mean",
         dtype: DTypeLike | None = None,
+        **unknown: NoReturn,
     ) -> Any:
         """The gradient for the logits. It needs the forward's arguments, and not its result.
 
         `dloss` broadcasts to the shape of the loss.
         """
+        if unknown:
+            self._refuse(self.backward, unknown)
         options = axis, ignore_index, label_smoothing, reduction, self._name_of(dtype)
         op = Backward(f"{self.__name__}.backward", *options)
         return apply(op, {"dloss": dloss, **_values(logits, target, weight)})
@@ -72,8 +78,11 @@ class CrossEntropy(Layer):
         label_smoothing: float = 0.0,
         reduction: Reduction = "mean",
         dtype: DTypeLike | None = None,
+        **unknown: NoReturn,
     ) -> tuple[Loss, Any]:
         """The loss, and the gradient of its sum for the logits, in one pass."""
+        if unknown:
+            self._refuse(self.value_and_grad, unknown)
         options = axis, ignore_index, label_smoothing, reduction, self._name_of(dtype)
         op = ValueAndGrad(f"{self.__name__}.value_and_grad", *options)
         results = call(op, _values(logits, target, weight), {})

@@ -3,8 +3,10 @@
 import inspect
 import re
 import textwrap
-from collections.abc import Callable
-from typing import Annotated, Any
+from collections.abc import Callable, Collection
+from typing import Annotated, Any, NoReturn
+
+from nonlin._runtime.names import known_signature, refuse_unknown
 
 #: As a result's annotation. tools/write_stub.py takes a plain Any for an array.
 Loss = Annotated[Any, "a NumPy scalar once it is reduced"]
@@ -21,6 +23,15 @@ class Layer:
             called = name if method_name == "__call__" else f"{name}.{method_name}"
             sections.append(section(_usage(called, method), method.__doc__ or ""))
         self.__doc__ = "\n\n".join([*sections, example_section(example)] if example else sections)
+
+    def __init_subclass__(cls) -> None:
+        # For `help` and the stub, which must not offer `**unknown`.
+        for method in filter(inspect.isfunction, vars(cls).values()):
+            method.__signature__ = known_signature(method)  # type: ignore[attr-defined]
+
+    def _refuse(self, method: Callable[..., Any], unknown: Collection[str]) -> NoReturn:
+        function = f"{self.__name__}.{method.__name__}".removesuffix(".__call__")
+        refuse_unknown(function, method, unknown)
 
     def __repr__(self) -> str:
         return f"<nonlin layer {self.__name__}>"

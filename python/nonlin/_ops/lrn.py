@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from nonlin._array.axes import checked_axis, outermost_first
 from nonlin._array.parameters import real_parameter
@@ -35,6 +35,7 @@ class Lrn(Layer):
         mode: Mode = "across",
         pad_before: int | None = None,
         out: Any = None,
+        **unknown: NoReturn,
     ) -> Any:
         """Returns an array of the kind, shape and float type of x.
 
@@ -47,6 +48,8 @@ class Lrn(Layer):
         pad_before      How far before the element the window starts. None is (size - 1) // 2.
         out             An array of the result's shape and type, which is filled and returned.
         """
+        if unknown:
+            self._refuse(self.__call__, unknown)
         op = Forward(self.__name__, size, alpha, beta, k, axis, mode, pad_before)
         return apply(op, {"x": x}, out)
 
@@ -63,8 +66,11 @@ class Lrn(Layer):
         mode: Mode = "across",
         pad_before: int | None = None,
         out: Any = None,
+        **unknown: NoReturn,
     ) -> Any:
         """The gradient for x. It needs `x`, to whose shape `dy` broadcasts."""
+        if unknown:
+            self._refuse(self.backward, unknown)
         op = Backward(f"{self.__name__}.backward", size, alpha, beta, k, axis, mode, pad_before)
         return apply(op, {"dy": dy, "x": x}, out)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from nonlin._array.axes import Axis, row_axes
 from nonlin._array.shapes import broadcast_like
@@ -25,7 +25,14 @@ class Softmax(Layer):
         self._variant = variant
 
     def __call__(
-        self, x: Any, axis: Axis = -1, *, coerce: bool = False, safe: bool = False, out: Any = None
+        self,
+        x: Any,
+        axis: Axis = -1,
+        *,
+        coerce: bool = False,
+        safe: bool = False,
+        out: Any = None,
+        **unknown: NoReturn,
     ) -> Any:
         """Returns an array of the kind, shape and float type of x.
 
@@ -35,6 +42,8 @@ class Softmax(Layer):
         safe    Gives a row of nothing but -inf probabilities of 0 and a gradient of 0, not NaN.
         out     An array of the result's shape and type, which is filled and returned.
         """
+        if unknown:
+            self._refuse(self.__call__, unknown)
         return apply(Forward(self.__name__, self._variant, axis, coerce, safe), {"x": x}, out)
 
     def backward(
@@ -46,8 +55,11 @@ class Softmax(Layer):
         coerce: bool = False,
         safe: bool = False,
         out: Any = None,
+        **unknown: NoReturn,
     ) -> Any:
         """The gradient for x. It needs the result `y`, to whose shape `dy` broadcasts."""
+        if unknown:
+            self._refuse(self.backward, unknown)
         op = Backward(f"{self.__name__}.backward", self._variant, axis, coerce, safe)
         return apply(op, {"dy": dy, "y": y}, out)
 
@@ -62,8 +74,11 @@ class SoftmaxPassthrough(Softmax):
         coerce: bool = False,
         safe: bool = False,
         out: Any = None,
+        **unknown: NoReturn,
     ) -> Any:
         """A copy of `dy`, broadcast to the shape of `y` if that is given."""
+        if unknown:
+            self._refuse(self.backward, unknown)
         op = Backward(f"{self.__name__}.backward", self._variant, axis, coerce, safe)
         return apply(op, {"dy": dy} if y is None else {"dy": dy, "y": y}, out)
 

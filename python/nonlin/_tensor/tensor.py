@@ -23,6 +23,7 @@ from nonlin._ops.dispatch import apply
 from nonlin._ops.moves import Cast, Copy, Move, Reshape, Transpose
 from nonlin._ops.op import OUT
 from nonlin._runtime.arguments import Flag, flag
+from nonlin._runtime.names import refuse_unknown
 from nonlin._tensor import tracing
 from nonlin._tensor.tape import Node, is_taping, no_grad, note_shared
 
@@ -164,10 +165,14 @@ class Tensor:
             apply(Copy("assign", self.dtype), {"value": value, "like": self}, self.detach())
         return self
 
-    def sum(self, axis: Axis = None, keepdims: Flag = False) -> "Tensor":
+    def sum(self, axis: Axis = None, keepdims: Flag = False, **unknown: NoReturn) -> "Tensor":
+        if unknown:
+            refuse_unknown("sum", self.sum, unknown)
         return self._apply(Sum("sum", self.shape, axis, keepdims))  # type: ignore[arg-type]
 
-    def mean(self, axis: Axis = None, keepdims: Flag = False) -> "Tensor":
+    def mean(self, axis: Axis = None, keepdims: Flag = False, **unknown: NoReturn) -> "Tensor":
+        if unknown:
+            refuse_unknown("mean", self.mean, unknown)
         return self._apply(Sum("mean", self.shape, axis, keepdims))  # type: ignore[arg-type]
 
     def numpy(self) -> NDArray[Any]:

@@ -1,5 +1,7 @@
 """Bad calls get an error that names the cause, and overwrite nothing."""
 
+from functools import partial
+
 import nonlin as nl
 import numpy as np
 import pytest
@@ -104,3 +106,40 @@ def test_a_result_that_cannot_be_allocated():
     with pytest.raises(MemoryError):
         nl.relu(np.broadcast_to(np.float32(1), 2**58))
     assert nl.relu(np.ones(100_000)).sum() == 100_000
+
+
+@pytest.mark.parametrize(
+    ("function", "args", "name", "advice"),
+    [
+        (nl.softmax, [X], "dim", "calls it axis"),
+        (partial(nl.log_softmax.backward, y=X), [X], "dim", "calls it axis"),
+        (nl.softmax_passthrough.backward, [X], "dim", "calls it axis"),
+        (nl.cross_entropy, [X, 0], "ignore_class", "calls it ignore_index"),
+        (nl.cross_entropy.backward, [1, X, 0], "size_average", "calls it reduction"),
+        (nl.cross_entropy.value_and_grad, [X, 0], "from_logits", "always takes logits"),
+        (nl.lrn, [X], "bias", "calls it k"),
+        (nl.lrn.backward, [X, X], "depth_radius", r"size=2 \* depth_radius"),
+        (nl.bilinear, [X, X, X], "act", "calls it activation"),
+        (nl.bilinear.backward, [X, X, X, X], "output", "calls it y"),
+        (nl.gelu, [X], "approximate", "gelu_tanh is"),
+        (partial(nl.gelu.backward, x=X), [X], "approximate", "gelu_tanh is"),
+        (nl.leaky_relu, [X], "negative_slope", "calls it alpha"),
+        (nl.leaky_relu, [nl.Tensor(X)], "negative_slope", "calls it alpha"),
+        (nl.leaky_relu.with_params, [], "negative_slope", "calls it alpha"),
+        (nl.softshrink, [X], "lambd", "calls it threshold"),
+        (nl.brelu, [X], "min_val", "calls it t_min"),
+        (nl.relu, [X], "inplace", "out=x"),
+        (nl.Tensor(X).sum, [], "dim", "calls it axis"),
+        (nl.Tensor(X).mean, [], "keepdim", "calls it keepdims"),
+    ],
+)
+def test_another_librarys_name_gets_ours(function, args, name, advice):
+    with pytest.raises(TypeError, match=f"got the unknown .* '{name}'; expected .*; .*{advice}"):
+        function(*args, **{name: 1})
+
+
+def test_no_advice_names_what_the_function_lacks():
+    for name in ("dim", "negative_slope", "approximate"):
+        assert_refused(TypeError, "expected none$", nl.relu, X, **{name: 1})
+    with pytest.raises(TypeError, match=r"^cross_entropy\.backward: .*'inplace'; expected [^;]*$"):
+        nl.cross_entropy.backward(1, X, 0, inplace=True)

@@ -9,6 +9,7 @@ from nonlin._array.parameters import real_parameter
 from nonlin._array.types import FLOAT32, FLOAT64, DType, compute_type
 from nonlin._ops.elementwise import Recipe
 from nonlin._runtime.arguments import choice
+from nonlin._runtime.names import advice
 
 Saves = Literal["x", "y"] | None
 Bound = Annotated[float, "may be infinite"]
@@ -59,6 +60,7 @@ class Declaration:
             raise TypeError(f"{function}: got {len(args)} parameters by position; {expected}")
         for name in kwargs:
             if name not in self.defaults:
+                expected += advice(function, name, [*self.defaults, *_arrays_of(function)])
                 raise TypeError(f"{function}: got the unknown parameter {name!r}; {expected}")
             if name in given:
                 raise TypeError(f"{function}: got {name} by position and by name; expected it once")
@@ -95,6 +97,11 @@ class Declaration:
         if get_origin(kind) is not Literal:
             return real_parameter(function, name, value, compute, may_be_infinite=kind is Bound)
         return choice(function, name, value, get_args(kind))
+
+
+def _arrays_of(function: str) -> list[str]:
+    arrays = {"": "x out", "backward": "dy x y out", "double_backward": "ddx dy x y"}
+    return arrays.get(function.partition(".")[2], "").split()
 
 
 DECLARATIONS: dict[str, Declaration] = {}
