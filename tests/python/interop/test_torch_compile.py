@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch_support import CALLS, leaves, normal
+from torch_support import CALLS, leaves, needs_torch, normal
 
 pytestmark = pytest.mark.filterwarnings(
     r"ignore:`torch\.jit\.\w+` is (deprecated|not supported)",
@@ -102,6 +102,7 @@ def test_inductor_keeps_an_input_that_its_graph_overwrites():
     assert_compiles_alike(lambda x: compiled(x * 1), nt.elu, *leaves((9,)))
 
 
+@needs_torch("2.6", "set_stance is newer")
 @pytest.mark.heavy
 def test_one_graph_serves_every_batch_size():
     compiled = torch.compile(network, fullgraph=True, dynamic=True, backend="aot_eager")

@@ -12,7 +12,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.autograd import gradcheck, gradgradcheck
 from torch.nn import functional as F
-from torch_support import leaves, normal
+from torch_support import leaves, needs_torch, normal
 
 FUNCTIONS = [name for name in nt.__all__ if hasattr(F, name)]
 MODULES = [name for name in nt.__all__ if hasattr(nn, name)]
@@ -215,6 +215,7 @@ def test_the_remaining_modules():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@needs_torch("2.13", "an older PyTorch has another derivative of hardswish at -3 and 3")
 def test_kinks_are_pytorchs_but_for_leaky_relu(dtype):
     kinks = [torch.tensor([-3, -1, -0.5, 0, 0.5, 1, 3, 6], dtype=dtype)]
     names = "relu relu6 hardtanh leaky_relu elu selu hardswish hardsigmoid hardshrink softshrink"

@@ -10,6 +10,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch_support import CALLS, normal
 
 LARGE = 1 << 19
+needs_reuse = pytest.mark.skipif(
+    not hasattr(torch._C, "_storage_Use_Count"), reason="PyTorch does not say who holds a storage"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +47,7 @@ def test_the_mirror_and_its_gradients(view, size):
         assert_can_grow(result)
 
 
+@needs_reuse
 @pytest.mark.parametrize("relu", [nl.relu, nt.relu])
 def test_a_large_storage_is_reused_until_the_cache_is_emptied(relu):
     x = torch.ones(LARGE)
@@ -96,6 +100,7 @@ def test_threads_get_storages_of_their_own():
         assert all(pool.map(is_right, range(8)))
 
 
+@needs_reuse
 @pytest.mark.heavy
 @pytest.mark.parametrize(("setting", "kept"), [("0", 0), ("9", 2)])
 def test_the_cache_keeps_to_its_limit(python, setting, kept):

@@ -8,6 +8,7 @@ import nonlin.torch as nt
 import numpy as np
 import pytest
 import torch
+from torch_support import needs_torch
 
 RELEASES = sorted((Path(__file__).parents[1] / "data/stored").iterdir())
 
@@ -57,6 +58,7 @@ def test_a_swapped_model_loads_and_trains(release):
     assert_computes_as_expected(model, release, "model")
 
 
+@needs_torch("2.13", "an older PyTorch cannot read the archive")
 def test_an_exported_program_loads_and_trains(release):
     program = torch.export.load(release / "program.pt2")
     assert sum("nonlin" in str(node.target) for node in program.graph.nodes) >= 10

@@ -1,11 +1,16 @@
 """What the tests of PyTorch's tensors share."""
 
 import nonlin as nl
+import pytest
 import torch
 
 LABELS = [2, -100, 0, 1]
 WEIGHTS = [0.5, 2.0, 1.0]
 LAYER = [(2, 2, 3), (2, 2, 2), (4, 3, 2), (4,)]
+
+
+def needs_torch(version, reason):
+    return pytest.mark.skipif(torch.__version__ < version, reason=reason)
 
 
 def normal(*shapes, device="cpu"):

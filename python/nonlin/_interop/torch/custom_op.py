@@ -67,6 +67,8 @@ def _backward(ctx: Any, incoming: list[torch.Tensor]) -> tuple[None, list[torch.
     return None, autograd.gradients(ctx, incoming)
 
 
-_operator = torch.library.custom_op("nonlin::call", _compute, mutates_args=())
+# Before 2.7, PyTorch cannot infer a schema from list[...].
+_SCHEMA = "(str text, Tensor[] tensors) -> Tensor[]"
+_operator = torch.library.custom_op("nonlin::call", _compute, mutates_args=(), schema=_SCHEMA)
 _operator.register_fake(_describe)
 _operator.register_autograd(_backward, setup_context=_remember)

@@ -18,6 +18,10 @@ is_alias = torch._C._is_alias_of
 is_zero_tensor = torch.Tensor._is_zerotensor
 #: The deprecated size_average and reduce as a reduction, with PyTorch's own warning.
 legacy_reduction = torch.nn._reduction.legacy_get_string
+#: It rises with each tensor on a storage. A weak reference would tell us too late. Old builds for
+#: the CPU lack it.
+_use_count = getattr(torch._C, "_storage_Use_Count", None)
+HAS_USE_COUNT = _use_count is not None
 #: A differentiable view with a version counter of its own, which autograd unpacks after any write.
 unsafe_view = torch.ops.aten._unsafe_view.default
 
@@ -28,8 +32,7 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def use_count(storage: torch.UntypedStorage) -> int:
-    """It rises with each tensor on the storage. A weak reference would tell us too late."""
-    return int(torch._C._storage_Use_Count(storage._cdata))
+    return int(_use_count(storage._cdata)) if _use_count else 0
 
 
 def is_being_compiled(value: object) -> bool:

@@ -61,7 +61,7 @@ def empty(
         return torch.empty_strided(shape, steps, dtype=dtype, device=_CPU)
     block = _reused(size) or _new(size)
     tensor = torch.empty(0, dtype=dtype, device=_CPU).set_(block.storage, 0, shape, steps)
-    if size <= settings.cache_limit:
+    if size <= settings.cache_limit and private.HAS_USE_COUNT:
         _blocks[id(block)] = block
     return tensor
 
