@@ -227,6 +227,14 @@ def test_kinks_are_pytorchs_but_for_leaky_relu(dtype):
     assert differing == {"leaky_relu"}
 
 
+@pytest.mark.parametrize(("name", "from_the_left"), [("elu", 1), ("selu", 1.7580993)])
+def test_the_second_derivative_at_zero_is_not_pytorchs(name, from_the_left):
+    def second(library):
+        return torch.autograd.functional.hessian(getattr(library, name), torch.zeros(())).item()
+
+    assert (second(nt), second(F)) == (pytest.approx(from_the_left), 0)
+
+
 def test_the_shortcut_takes_any_gradient_and_sees_overwriting():
     (x,) = leaves((2, 3))
     expected = nl.gelu.backward(1.0, x=x)
