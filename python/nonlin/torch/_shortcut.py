@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from nonlin._array.snapshots import may_change
+from nonlin._core import limit_threads
 from nonlin._interop.torch import modes, preferred
 from nonlin._interop.torch.memory import array_of, new_like
 from nonlin._ops.activations.activation import Activation
@@ -40,7 +41,11 @@ def _is_like(saved: torch.Tensor, dy: torch.Tensor) -> bool:
 def _forward(x: torch.Tensor, activation: Activation, params: dict[str, float]) -> torch.Tensor:
     array = array_of(activation.__name__, "input", x)
     y, out = new_like(x, array)
-    activation(array, out=out, **params)
+    limit = limit_threads(torch.get_num_threads())
+    try:
+        activation(array, out=out, **params)
+    finally:
+        limit_threads(limit)
     return y
 
 
@@ -71,5 +76,9 @@ class NonlinActivation(torch.autograd.Function):  # type: ignore[misc]
             return activation.backward(dy, **{name: saved}, **params), None, None
         point = array_of(function, name, saved)
         dx, out = new_like(saved, point)
-        activation.backward(array_of(function, "dy", dy), out=out, **{name: point}, **params)
+        limit = limit_threads(torch.get_num_threads())
+        try:
+            activation.backward(array_of(function, "dy", dy), out=out, **{name: point}, **params)
+        finally:
+            limit_threads(limit)
         return dx, None, None

@@ -273,3 +273,23 @@ for _ in range(10):
 print(all(threads == seen[0] for threads in seen))
 """
     assert python(code) == "True"
+
+
+def test_a_single_thread_of_pytorch_limits_calls_on_its_tensors_alone(python):
+    code = """
+import os, numpy as np, torch, nonlin as nl, nonlin.torch as nt
+torch.set_num_threads(1)
+count = lambda: len(os.listdir("/proc/self/task"))
+x = torch.ones(1024, 1024, requires_grad=True)
+torch.sin(x).sum().backward()
+before = count()
+for call in nt.gelu, nl.gelu, nl.softmax:
+    call(x).backward(torch.ones_like(x))
+try:
+    nl.softmax(x.detach(), out=torch.ones(3))
+except ValueError:
+    print(count() - before)
+nl.gelu(np.ones(1 << 20))
+print(count() - before)
+"""
+    assert python(code, NONLIN_NUM_THREADS="3") == "0\n2"

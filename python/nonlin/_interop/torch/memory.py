@@ -11,7 +11,7 @@ from nonlin._array.layouts import dense_strides, result_order
 from nonlin._array.remote import RemoteArray
 from nonlin._array.shapes import Shape
 from nonlin._array.types import Array, DType, real_array
-from nonlin._core import BackendError, array_at
+from nonlin._core import BackendError, array_at, limit_threads
 from nonlin._device.device import Device, Host
 from nonlin._device.dlpack import bfloat16
 from nonlin._device.gpu import Gpu
@@ -127,7 +127,11 @@ def device_for(values: Iterable[object]) -> Device:
 def run(op: Op, values: Values, outs: Values) -> dict[str, Any]:
     """Below autograd, which learns only that the tensors among `outs` have changed."""
     device = device_for((*outs.values(), *values.values()))
-    results = op.run(device, _arrays(op.function, values), _arrays(op.function, outs))
+    limit = limit_threads(torch.get_num_threads())
+    try:
+        results = op.run(device, _arrays(op.function, values), _arrays(op.function, outs))
+    finally:
+        limit_threads(limit)
     for out in outs.values():
         if isinstance(out, torch.Tensor):
             torch.autograd.graph.increment_version(out)
