@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from nonlin._array.snapshots import may_change
-from nonlin._core import limit_threads
+from nonlin._array.types import Array
+from nonlin._core import array_at, limit_threads
 from nonlin._interop.torch import modes, preferred
-from nonlin._interop.torch.memory import array_of, new_like
+from nonlin._interop.torch.memory import array_of, flat_array_of, new_like
 from nonlin._ops.activations.activation import Activation
 
 _TYPES = (torch.float32, torch.float64)
@@ -35,10 +36,19 @@ def _is_plain(x: torch.Tensor) -> bool:
 
 
 def _is_like(saved: torch.Tensor, dy: torch.Tensor) -> bool:
-    return type(saved) in modes.PLAIN_TYPES and saved.dtype is dy.dtype
+    return (
+        type(saved) in modes.PLAIN_TYPES
+        and saved.dtype is dy.dtype
+        and saved.is_cpu
+        and saved.shape == dy.shape
+    )
 
 
 def _forward(x: torch.Tensor, activation: Activation, params: dict[str, float]) -> torch.Tensor:
+    if (flat := flat_array_of(x)) is not None:
+        y = torch.empty_like(x)
+        activation(flat, out=_flat_like(y, flat), **params)
+        return y
     array = array_of(activation.__name__, "input", x)
     y, out = new_like(x, array)
     limit = limit_threads(torch.get_num_threads())
@@ -47,6 +57,28 @@ def _forward(x: torch.Tensor, activation: Activation, params: dict[str, float]) 
     finally:
         limit_threads(limit)
     return y
+
+
+def _backward(
+    dy: torch.Tensor, name: str, saved: torch.Tensor, activation: Activation, params: dict[str, Any]
+) -> torch.Tensor:
+    if (flat_dy := flat_array_of(dy)) is not None and (flat := flat_array_of(saved)) is not None:
+        dx = torch.empty_like(saved)
+        activation.backward(flat_dy, out=_flat_like(dx, flat), **{name: flat}, **params)
+        return dx
+    function = activation.__name__
+    point = array_of(function, name, saved)
+    dx, out = new_like(saved, point)
+    limit = limit_threads(torch.get_num_threads())
+    try:
+        activation.backward(array_of(function, "dy", dy), out=out, **{name: point}, **params)
+    finally:
+        limit_threads(limit)
+    return dx
+
+
+def _flat_like(new: torch.Tensor, flat: Array) -> Array:
+    return array_at(new, new.data_ptr(), flat.shape, flat.strides, flat.dtype, True)
 
 
 class NonlinActivation(torch.autograd.Function):  # type: ignore[misc]
@@ -66,7 +98,7 @@ class NonlinActivation(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         (activation, params), (saved, *x) = ctx.call, ctx.saved_tensors
-        function, name = activation.__name__, activation.saves
+        name = activation.saves
         if x and ctx.watch.is_intact(
             x[0], lambda: preferred.are_equal(_forward(x[0], activation, params), saved)
         ):
@@ -74,11 +106,4 @@ class NonlinActivation(torch.autograd.Function):  # type: ignore[misc]
         # Hooks may have put any tensor in the place of the saved one.
         if torch.is_grad_enabled() or not _is_plain(dy) or not _is_like(saved, dy):
             return activation.backward(dy, **{name: saved}, **params), None, None
-        point = array_of(function, name, saved)
-        dx, out = new_like(saved, point)
-        limit = limit_threads(torch.get_num_threads())
-        try:
-            activation.backward(array_of(function, "dy", dy), out=out, **{name: point}, **params)
-        finally:
-            limit_threads(limit)
-        return dx, None, None
+        return _backward(dy, name, saved, activation, params), None, None

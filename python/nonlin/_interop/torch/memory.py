@@ -22,6 +22,8 @@ from nonlin._ops.op import Op, Values
 _NUMPY_TYPES: dict[torch.dtype, DType] = {
     getattr(torch, dtype.name): np.dtype(dtype.name) for dtype in map(np.dtype, "?bhiqBHIQefd")
 }
+#: So few elements are never shared among threads.
+_SMALL = 4096
 
 
 def check_tensor(function: str, name: str, tensor: torch.Tensor) -> None:
@@ -51,6 +53,20 @@ def array_of(function: str, name: str, tensor: torch.Tensor) -> Array:
     if tensor.is_cpu:
         return array_at(tensor, address, tensor.shape, strides, dtype, True)
     return RemoteArray.at(str(tensor.device), tensor, address, tensor.shape, strides, dtype)
+
+
+def flat_array_of(tensor: torch.Tensor) -> Array | None:
+    """A quicker array_of() for a small, contiguous CPU tensor. None for any other."""
+    size, dtype, address = tensor.numel(), _NUMPY_TYPES[tensor.dtype], tensor.data_ptr()
+    if (
+        size > _SMALL
+        or not tensor.is_contiguous()
+        or address == tensor.storage_offset() * dtype.itemsize
+        or tensor.is_neg()
+        or private.is_zero_tensor(tensor)
+    ):
+        return None
+    return array_at(tensor, address, (size,), (dtype.itemsize,), dtype, True)
 
 
 def tensor_of(result: Array) -> torch.Tensor:
