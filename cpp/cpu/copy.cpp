@@ -1,6 +1,3 @@
-#include <bit>
-#include <cmath>
-
 #include "cpu/access/memory_order.h"
 #include "cpu/backend.h"
 #include "cpu/runtime/threads.h"
@@ -12,20 +9,10 @@ namespace {
 constexpr int64_t kBlock = 1024;
 constexpr int64_t kMinBlocksPerThread = 32;
 
-/// Rounds to odd, after which rounding to 16 bits is as good as rounding once.
-float narrowed(double x) {
-  const float nearest = float(x);
-  if (nearest == x || std::isnan(x)) return nearest;
-  const uint32_t toward_zero = std::bit_cast<uint32_t>(nearest) - (std::abs(nearest) > std::abs(x));
-  return std::bit_cast<float>(toward_zero | 1);
-}
-
 void copy_block(const Elements& from, const Elements& to, int64_t first, int64_t count) {
   alignas(kCacheLine) double buffer[kBlock];
   if (is_half(to.dtype()) && compute_type(from.dtype()) == DType::float64) {
-    float floats[kBlock];
-    std::ranges::transform(std::span(from.read(first, count, buffer), count), floats, narrowed);
-    return to.write(first, count, floats);
+    return to.write(first, count, from.read(first, count, buffer));
   }
   const DType as = from.dtype() == to.dtype() ? to.dtype() : compute_type(to.dtype());
   const void* found = from.find(first, count, as);

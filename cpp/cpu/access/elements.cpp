@@ -1,5 +1,7 @@
 #include "cpu/access/elements.h"
 
+#include <bit>
+#include <cmath>
 #include <cstring>
 #include <limits>
 
@@ -90,6 +92,13 @@ Conversion conversion(DType from, DType to) {
   if (is_half(to)) return to == DType::float16 ? kernels.to_float16 : kernels.to_bfloat16;
   if (to == DType::int64) return cast_from<int64_t>(from);
   return to == DType::float64 ? cast_from<double>(from) : cast_from<float>(from);
+}
+
+/// Rounds to odd, after which rounding to 16 bits is as good as rounding once.
+float narrowed(double x) {
+  const float nearest = float(x);
+  const uint32_t toward_zero = std::bit_cast<uint32_t>(nearest) - (std::abs(nearest) > std::abs(x));
+  return std::bit_cast<float>(toward_zero | (nearest < x || nearest > x));
 }
 
 }  // namespace
@@ -189,8 +198,14 @@ void Elements::copy_from(const void* buffer, DType as, int64_t first, int64_t co
     alignas(kCacheLine) char raw[kChunk * sizeof(double)];
     const int64_t length = std::min(kChunk, count - done);
     char* to = find_packed(first + done, length);
-    conversion(as, dtype_)(static_cast<const char*>(buffer) + done * item_size(as), to ? to : raw,
-                           length);
+    const void* from = static_cast<const char*>(buffer) + done * item_size(as);
+    if (is_half(dtype_) && as == DType::float64) {
+      float floats[kChunk];
+      std::ranges::transform(std::span(static_cast<const double*>(from), length), floats, narrowed);
+      conversion(DType::float32, dtype_)(floats, to ? to : raw, length);
+    } else {
+      conversion(as, dtype_)(from, to ? to : raw, length);
+    }
     if (!to) scatter(raw, first + done, length);
   }
 }

@@ -19,13 +19,13 @@ class Elements {
   /// Whether each such row can be used where it lies.
   bool has_plain_rows(DType as) const { return as == dtype_ && is_packed_ && is_aligned_; }
 
-  /// Where these elements placement, or null if they cannot be used there.
+  /// Where these elements lie, or null if they cannot be used there.
   void* find(int64_t first, int64_t count, DType as) const {
     return has_plain_rows(as) ? find_packed(first, count) : nullptr;
   }
   /// `as` is this array's type, float32 or float64, or for integers also int64.
   void copy_to(void* buffer, DType as, int64_t first, int64_t count) const;
-  /// `as` is this array's type, or its compute type.
+  /// `as` is this array's type, or for floats also float32 or float64. It rounds once.
   void copy_from(const void* buffer, DType as, int64_t first, int64_t count) const;
 
   template <class T>

@@ -250,18 +250,6 @@ class _Call:
         return self._device.empty_like(self._logits, self._dtype)
 
     def run(self, loss: Array | None, dloss: Array | None, dlogits: Array | None) -> None:
-        # A call that computes in float64 cannot store 16 bits.
-        if loss is not None and {loss.dtype.itemsize, self._dtype.itemsize} == {2, 8}:
-            wide = loss if loss.dtype == FLOAT64 else self._device.empty(loss.shape, FLOAT64)
-            self._run(wide, None, None)
-            if wide is not loss:
-                self._device.own_backend.copy(wide, loss)
-            if dlogits is not None:
-                self._run(None, dloss, dlogits)
-        else:
-            self._run(loss, dloss, dlogits)
-
-    def _run(self, loss: Array | None, dloss: Array | None, dlogits: Array | None) -> None:
         has_labels = self._target.ndim < self._logits.ndim
         is_dense = self._smoothing != 0 or not has_labels
         with self._device.checking_labels(self._target, self._check_labels):

@@ -105,3 +105,23 @@ def test_any_name_of_a_type(name):
 def test_only_a_float_type(bad):
     with pytest.raises(TypeError, match=r"^cross_entropy: dtype is .*expected a float type"):
         nl.cross_entropy([[1, 2]], [0], dtype=bad)
+
+
+@every_reduction
+@pytest.mark.parametrize(("loss_type", "spacing"), [(np.float16, 2**-4), (bfloat16, 2**-1)])
+@pytest.mark.usefixtures("kernels")
+def test_a_float64_loss_is_rounded_to_16_bits_once(loss_type, spacing, reduction):
+    # By way of float32 each would become a tie, and go to the even neighbour.
+    for gap in (64 + spacing / 2 + 1e-9, 64 + 3 * spacing / 2 - 1e-9):
+        loss = nl.cross_entropy([[gap, 0]], [1], reduction=reduction, dtype=loss_type)
+        assert loss == 64 + spacing
+
+
+@pytest.mark.parametrize(("dtype", "spacing"), [(np.float16, 2**-10), (bfloat16, 2**-7)])
+@pytest.mark.usefixtures("kernels")
+def test_the_gradient_beside_a_float64_loss_is_rounded_once(dtype, spacing):
+    weight = [2 + spacing + 1e-9, 1]
+    _, dlogits = nl.cross_entropy.value_and_grad(
+        np.zeros((1, 2), dtype), [0], weight=weight, reduction="sum", dtype=np.float64
+    )
+    assert dlogits.astype(float).tolist() == [[-1 - spacing, 1 + spacing]]
