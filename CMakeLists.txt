@@ -43,6 +43,7 @@ add_library(nonlin_cpu STATIC
   cpp/cpu/lrn.cpp
   cpp/cpu/matmul.cpp
   cpp/cpu/runtime/memory.cpp
+  cpp/cpu/products.cpp
   cpp/cpu/access/row_loop.cpp
   cpp/cpu/rows.cpp
   cpp/cpu/runtime/threads.cpp)
@@ -57,6 +58,7 @@ function(nonlin_add_isa isa)
     cpp/cpu/kernels/conversions.cpp
     cpp/cpu/kernels/elementwise.cpp
     cpp/cpu/kernels/lrn.cpp
+    cpp/cpu/kernels/products.cpp
     cpp/cpu/kernels/rows.cpp
     cpp/cpu/kernels/table.cpp)
   target_compile_definitions(nonlin_${isa} PRIVATE NL_TARGET_${macro})

@@ -10,7 +10,7 @@
 #include "core/layers.h"
 #include "cpu/access/elements.h"
 #include "cpu/backend.h"
-#include "cpu/runtime/blas.h"
+#include "cpu/products.h"
 #include "cpu/runtime/interrupt.h"
 #include "cpu/runtime/isa.h"
 #include "cpu/runtime/scratch.h"

@@ -1,9 +1,12 @@
-// The result is cut into tiles that follow from the shapes alone, so no sum depends on the threads.
+// No sum depends on the threads: the tiles for BLAS follow from the shapes alone, and a thin
+// product gives the same bits wherever its columns are cut.
 #include <limits>
 
-#include "cpu/access/elements.h"
+#include "cpu/access/matrix.h"
 #include "cpu/backend.h"
-#include "cpu/runtime/blas.h"
+#include "cpu/kernels/products.h"
+#include "cpu/products.h"
+#include "cpu/runtime/interrupt.h"
 #include "cpu/runtime/scratch.h"
 #include "cpu/runtime/threads.h"
 
@@ -14,22 +17,13 @@ constexpr double kMinWork = 1 << 20;
 /// Each tile packs its factors anew, which a shorter side would not pay for.
 constexpr int64_t kShortestSide = 64, kMaxTiles = 16;
 
-/// A matrix as BLAS can take it: where it lies, in either order, or else in a copy.
+/// All of a matrix: where it lies, or else in a copy.
 template <class T>
-class Matrix {
+class WholeFactor {
  public:
-  explicit Matrix(const ArrayView& view) : copy_(0, 0) {
-    const int64_t shape[] = {view.shape[1], view.shape[0]};
-    const int64_t strides[] = {view.strides[1], view.strides[0]};
-    const Elements rows(view), columns({view.data, view.dtype, shape, strides, view.byte_swapped});
-    const T* data = rows.find<T>(0, view.size());
-    const bool transposed = !data && (data = columns.find<T>(0, view.size()));
-    if (!data) {
-      copy_ = Scratch<T>(1, view.size());
-      data = rows.read(0, view.size(), copy_[0]);
-    }
-    whole_ = {data, transposed, std::max<int64_t>(view.shape[!transposed], 1)};
-  }
+  explicit WholeFactor(const Matrix<T>& matrix)
+      : copy_(matrix.is_plain() ? 0 : 1, matrix.rows * matrix.columns),
+        whole_(matrix.read({0, matrix.rows}, {0, matrix.columns}, copy_[0])) {}
 
   Factor<T> from(int64_t row, int64_t column) const {
     if (whole_.transposed) std::swap(row, column);
@@ -37,15 +31,101 @@ class Matrix {
   }
 
  private:
-  Scratch<T> copy_;
-  Factor<T> whole_;
+  const Scratch<T> copy_;
+  const Factor<T> whole_;
 };
+
+class Transposed {
+ public:
+  explicit Transposed(const ArrayView& matrix)
+      : shape_{matrix.shape[1], matrix.shape[0]},
+        strides_{matrix.strides[1], matrix.strides[0]},
+        view_{matrix.data, matrix.dtype, shape_, strides_, matrix.byte_swapped} {}
+  Transposed(const Transposed&) = delete;
+
+  operator const ArrayView&() const { return view_; }
+
+ private:
+  const int64_t shape_[2], strides_[2];
+  const ArrayView view_;
+};
+
+/// For an `a` of few rows. It goes through `b` once, in panels, and converts no more than one at a
+/// time. Calls write(columns, values, spare room of their size) with each part of the result.
+template <class T, class Write>
+void run_thin(const ArrayView& a_view, const Matrix<T>& b, Write write) {
+  constexpr int64_t kPanelElements = 8192, kMinPerThread = 1 << 17;
+  const WholeFactor<T> a(b.is_transposed ? Matrix<T>(a_view, false) : Matrix<T>(a_view));
+  const int64_t m = a_view.shape[0];
+  // The terms of a block are summed apart, which keeps the error of a long sum small.
+  const int64_t block_depth = b.is_transposed ? 16384 : 512;
+  int64_t width = std::min(b.columns, std::max<int64_t>(kPanelElements / m / kStep * kStep, 1024));
+  int64_t depth = std::min(b.rows, block_depth);
+  if (!b.is_plain() && b.is_transposed) {
+    depth = std::min<int64_t>(depth, kPanelElements / 4);
+    width = std::min(width, kPanelElements / depth / 4 * 4);
+  } else if (!b.is_plain()) {
+    width = std::min(width, kPanelElements / kCombinedRows);
+    depth = std::min(depth, kPanelElements / width / kCombinedRows * kCombinedRows);
+  }
+
+  const int64_t steps = ceil_div(b.columns, kStep);
+  const int parts = int(std::min<int64_t>(part_count(b.rows * b.columns, kMinPerThread), steps));
+  const Scratch<T> panels(b.is_plain() ? 0 : parts, depth * width), sums(2 * parts, m * width);
+  parallel_for(steps, parts, [&](int part, int64_t begin, int64_t end) {
+    const Slice share{begin * kStep, std::min(end * kStep, b.columns) - begin * kStep};
+    const Slice all_terms{0, b.rows};
+    T *total = sums[2 * part], *partial = sums[2 * part + 1];
+    for (int64_t piece = 0; piece < share.pieces(width) && !should_stop(); ++piece) {
+      const Slice columns = share.piece(piece, width);
+      for (int64_t i = 0; i < all_terms.pieces(block_depth) && !should_stop(); ++i) {
+        const Slice block = all_terms.piece(i, block_depth);
+        for (int64_t j = 0; j < block.pieces(depth); ++j) {
+          const Slice terms = block.piece(j, depth);
+          multiply_thin(m, columns.count, terms.count, a.from(0, terms.first),
+                        b.read(terms, columns, panels[part]), i ? partial : total, j > 0, 0);
+        }
+        if (i == 0) continue;
+#pragma omp simd
+        for (int64_t at = 0; at < m * columns.count; ++at) total[at] += partial[at];
+      }
+      write(columns, total, partial);
+    }
+  });
+}
+
+/// Returns whether a side of the result was short enough.
+template <class T>
+bool run_if_thin(const MatmulCall& call) {
+  const int64_t m = call.a.shape[0], k = call.a.shape[1], n = call.b.shape[1];
+  const Elements out(call.out);
+  if (m <= n) {
+    const Matrix<T> b(call.b);
+    if (!has_few_rows(m, k, b.is_transposed)) return false;
+    run_thin(call.a, b, [&](Slice columns, const T* values, T*) {
+      for (int64_t row = 0; row < m; ++row) {
+        out.write(row * n + columns.first, columns.count, values + row * columns.count);
+      }
+    });
+  } else {
+    const Matrix<T> a{Transposed(call.a)};
+    if (!has_few_rows(n, k, a.is_transposed)) return false;
+    run_thin(Transposed(call.b), a, [&](Slice rows, const T* values, T* spare) {
+      for (int64_t row = 0; row < rows.count; ++row) {
+        for (int64_t i = 0; i < n; ++i) spare[row * n + i] = values[i * rows.count + row];
+      }
+      out.write(rows.first * n, rows.count * n, spare);
+    });
+  }
+  return true;
+}
 
 template <class T>
 void run(const MatmulCall& call) {
   const int64_t m = call.a.shape[0], k = call.a.shape[1], n = call.b.shape[1];
-  if (m * n == 0) return;
-  const Matrix<T> a(call.a), b(call.b);
+  if (m * n == 0 || run_if_thin<T>(call)) return;
+  const WholeFactor<T> a{Matrix<T>(call.a)};
+  const WholeFactor<T> b(k <= kCombinedRows ? Matrix<T>(call.b, false) : Matrix<T>(call.b));
   const Elements out(call.out);
   T* const found = out.find<T>(0, m * n);
   const Scratch<T> unrounded(found ? 0 : 1, m * n);

@@ -12,6 +12,8 @@ extern const cpu::LrnKernels<float> lrn_float32;
 extern const cpu::LrnKernels<double> lrn_float64;
 extern const cpu::BilinearKernels<float> bilinear_float32;
 extern const cpu::BilinearKernels<double> bilinear_float64;
+extern const cpu::ProductKernels<float> products_float32;
+extern const cpu::ProductKernels<double> products_float64;
 
 extern constinit const cpu::Kernels kernels = {
     .elementwise = elementwise_kernels,
@@ -19,6 +21,7 @@ extern constinit const cpu::Kernels kernels = {
     .rows = {rows_float32, rows_float64},
     .lrn = {lrn_float32, lrn_float64},
     .bilinear = {bilinear_float32, bilinear_float64},
+    .products = {products_float32, products_float64},
 };
 
 }  // namespace nonlin::NL_ISA

@@ -8,6 +8,7 @@
 #include "cpu/kernels/conversions.h"
 #include "cpu/kernels/elementwise.h"
 #include "cpu/kernels/lrn.h"
+#include "cpu/kernels/products.h"
 #include "cpu/kernels/rows.h"
 
 namespace nonlin::cpu {
@@ -33,6 +34,7 @@ struct Kernels {
   ForBothTypes<RowKernels> rows;
   ForBothTypes<LrnKernels> lrn;
   ForBothTypes<BilinearKernels> bilinear;
+  ForBothTypes<ProductKernels> products;
 };
 
 }  // namespace nonlin::cpu

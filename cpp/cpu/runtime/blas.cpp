@@ -75,8 +75,8 @@ void check_room_for_blas(int callers) {
 bool has_blas() { return gemm<double> != nullptr; }
 
 template <class T>
-void multiply(int64_t m, int64_t n, int64_t k, Factor<T> a, Factor<T> b, T* c, bool add,
-              int64_t c_pitch) {
+void multiply_by_blas(int64_t m, int64_t n, int64_t k, Factor<T> a, Factor<T> b, T* c, bool add,
+                      int64_t c_pitch) {
   const auto pitch = [](int64_t given, int64_t packed) { return int(given ? given : packed); };
   if (m == 0 || n == 0 || k == 0) {
     for (int64_t row = 0; row < m && !add; ++row) std::fill_n(c + row * pitch(c_pitch, n), n, 0);
@@ -94,9 +94,9 @@ void multiply(int64_t m, int64_t n, int64_t k, Factor<T> a, Factor<T> b, T* c, b
   --callers_inside;
 }
 
-template void multiply(int64_t, int64_t, int64_t, Factor<float>, Factor<float>, float*, bool,
-                       int64_t);
-template void multiply(int64_t, int64_t, int64_t, Factor<double>, Factor<double>, double*, bool,
-                       int64_t);
+template void multiply_by_blas(int64_t, int64_t, int64_t, Factor<float>, Factor<float>, float*,
+                               bool, int64_t);
+template void multiply_by_blas(int64_t, int64_t, int64_t, Factor<double>, Factor<double>, double*,
+                               bool, int64_t);
 
 }  // namespace nonlin::cpu

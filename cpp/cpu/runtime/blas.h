@@ -36,7 +36,7 @@ struct Factor {
 
 /// c = a b, or c += a b, for a c of m rows and n columns. All lengths are below 2^31.
 template <class T>
-void multiply(int64_t m, int64_t n, int64_t k, Factor<T> a, Factor<T> b, T* c, bool add,
-              int64_t c_pitch = 0);
+void multiply_by_blas(int64_t m, int64_t n, int64_t k, Factor<T> a, Factor<T> b, T* c, bool add,
+                      int64_t c_pitch = 0);
 
 }  // namespace nonlin::cpu

@@ -183,7 +183,7 @@ huge = np.broadcast_to(np.float32(1), (1 << 22, 64))
 wide = np.broadcast_to(np.float16(1), (1, 1 << 14, 1 << 14))
 for call in (
     nl.gelu, nl.softmax, nl.lrn, step, lambda x: nl.cross_entropy.backward(1, x, x),
-    lambda x: nl.Tensor(x) @ w[0][:, :1], lambda x: nl.bilinear.backward(1, x, x, w),
+    lambda x: nl.Tensor(x).T @ x, lambda x: nl.bilinear.backward(1, x, x, w),
     lambda x: nl.cross_entropy(wide[0].reshape(1, -1), [0], weight=wide[0].reshape(-1)),
 ):
     try:

@@ -1,0 +1,122 @@
+#include "cpu/kernels/products.h"
+
+#include "simd/lanes.h"
+
+namespace nonlin::NL_ISA {
+namespace {
+
+using cpu::kCombinedRows;
+using cpu::ThinProduct;
+
+/// AVX-512 has twice as many registers as AVX2.
+template <class T>
+constexpr int kRegisterSets = sizeof(Register<T>) / 32;
+
+NL_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+/// Holds a piece of each row of b in registers, while the rows of c pass by.
+template <class T, int... kRow>
+NL_INLINE void combine(ThinProduct<T> p, std::integer_sequence<int, kRow...>) {
+  for_each_place<Vec<T, kRegisterSets<T>>>(p.n, [&](auto at) NL_LAMBDA {
+    using V = typename decltype(at)::Vector;
+    V rows[] = {at.load(p.b + kRow * p.b_pitch)...};
+    (at.prefetch(p.b + (kRow + kCombinedRows) * p.b_pitch), ...);
+    const T* a = p.a;
+    T* c = p.c;
+    for (int64_t i = 0; i < p.m; ++i, a += p.a_pitch, c += p.c_pitch) {
+      V sum = 0;
+      ((sum = fma(rows[kRow], a[kRow * p.a_step], sum)), ...);
+      at.store(c, p.add ? at.load(c) + sum : sum);
+    }
+  });
+}
+
+template <class T, int kRows = kCombinedRows>
+void combine_few(const ThinProduct<T>& p) {
+  if constexpr (kRows > 1) {
+    if (p.k < kRows) return combine_few<T, kRows - 1>(p);
+  }
+  combine(p, std::make_integer_sequence<int, kRows>());
+}
+
+template <class T>
+void combine_rows(const ThinProduct<T>& all) {
+  // With more rows of c at once, those of a power of two in length would evict each other.
+  constexpr int64_t kRowsOfC = 8;
+  for (int64_t first = 0; first < all.k; first += kCombinedRows) {
+    for (int64_t row = 0; row < all.m; row += kRowsOfC) {
+      combine_few<T>({least(all.m - row, kRowsOfC), all.n, all.k - first,
+                      all.a + row * all.a_pitch + first * all.a_step, all.a_pitch, all.a_step,
+                      all.b + first * all.b_pitch, all.b_pitch, all.c + row * all.c_pitch,
+                      all.c_pitch, all.add || first > 0});
+    }
+  }
+}
+
+/// Each register takes one row of b, so that their reductions overlap. There may be fewer rows.
+template <class T, int... kRow>
+NL_INLINE void dot(ThinProduct<T> p, std::integer_sequence<int, kRow...>) {
+  using V = Vec<T>;
+  using R = Register<T>;
+  V sums[] = {(void(kRow), V(0))...};
+  for_each_place<R>(p.k, [&](auto at) NL_LAMBDA {
+    V rows = V::generate([&](int j) NL_LAMBDA {
+      const T* row = p.b + (j < p.n ? j : 0) * p.b_pitch;
+      at.prefetch(row + V::registers * p.b_pitch);
+      return at.load(row);
+    });
+    const auto times = [&](R a, V sum) NL_LAMBDA {
+      return fma(rows, V::generate([&](int) NL_LAMBDA { return a; }), sum);
+    };
+    ((sums[kRow] = times(at.load(p.a + kRow * p.a_pitch), sums[kRow])), ...);
+  });
+  const auto store = [&](T* c, V sum) NL_LAMBDA {
+    R totals = across_lanes_of_each(sum, kAdd);
+    store_first(c, p.n, p.add ? load_first<R>(c, p.n, 0) + totals : totals);
+  };
+  (store(p.c + kRow * p.c_pitch, sums[kRow]), ...);
+}
+
+template <class T>
+constexpr int kDottedRows = 2 * kRegisterSets<T>;
+
+template <class T, int kRows = kDottedRows<T>>
+NL_INLINE void dot_few(ThinProduct<T> p) {
+  if constexpr (kRows > 1) {
+    if (p.m < kRows) return dot_few<T, kRows - 1>(p);
+  }
+  dot(p, std::make_integer_sequence<int, kRows>());
+}
+
+template <class T>
+void dot_rows(const ThinProduct<T>& given) {
+  // Keeps the rows of b in the first-level cache, and each lane's sum short.
+  constexpr int64_t kPiece = 4096 / sizeof(T);
+  const ThinProduct<T> all = given;
+  for (int64_t column = 0; column < all.n; column += Vec<T>::registers) {
+    for (int64_t first = 0; first < all.k; first += kPiece) {
+      for (int64_t row = 0; row < all.m; row += kDottedRows<T>) {
+        dot_few<T>({all.m - row, least(all.n - column, Vec<T>::registers),
+                    least(all.k - first, kPiece), all.a + row * all.a_pitch + first, all.a_pitch, 1,
+                    all.b + column * all.b_pitch + first, all.b_pitch,
+                    all.c + row * all.c_pitch + column, all.c_pitch, all.add || first > 0});
+      }
+    }
+  }
+}
+
+template <class T>
+constexpr cpu::ProductKernels<T> kernels() {
+  if constexpr (kRegisterSets<T> > 0) {
+    return {combine_rows<T>, dot_rows<T>};
+  } else {
+    return {nullptr, nullptr};
+  }
+}
+
+}  // namespace
+
+extern constinit const cpu::ProductKernels<float> products_float32 = kernels<float>();
+extern constinit const cpu::ProductKernels<double> products_float64 = kernels<double>();
+
+}  // namespace nonlin::NL_ISA

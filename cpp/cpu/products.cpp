@@ -1,0 +1,53 @@
+#include "cpu/products.h"
+
+#include "cpu/runtime/interrupt.h"
+#include "cpu/runtime/isa.h"
+
+namespace nonlin::cpu {
+namespace {
+
+constexpr int64_t kMostThinRows = 31;
+/// Shorter rows would leave most of a register empty.
+constexpr int64_t kShortestRow = 16;
+
+bool has_thin_kernels() { return selected_kernels().products.float32.dot_rows; }
+
+}  // namespace
+
+bool has_few_rows(int64_t m, int64_t k, bool b_is_transposed) {
+  return has_thin_kernels() && 0 < m && m <= kMostThinRows &&
+         k >= (b_is_transposed ? kShortestRow : 1);
+}
+
+template <class T>
+void multiply_thin(int64_t m, int64_t n, int64_t k, Factor<T> a, Factor<T> b, T* c, bool add,
+                   int64_t c_pitch) {
+  if (should_stop()) return;
+  const int64_t a_pitch = a.pitch ? a.pitch : a.transposed ? m : k;
+  const int64_t b_pitch = b.pitch ? b.pitch : b.transposed ? k : n;
+  const ProductKernels<T>& kernels = selected_kernels().products.of<T>();
+  (b.transposed ? kernels.dot_rows : kernels.combine_rows)(
+      {m, n, k, a.data, a.transposed ? 1 : a_pitch, a.transposed ? a_pitch : 1, b.data, b_pitch, c,
+       c_pitch ? c_pitch : n, add});
+}
+
+template <class T>
+void multiply(int64_t m, int64_t n, int64_t k, Factor<T> a, Factor<T> b, T* c, bool add,
+              int64_t c_pitch) {
+  const bool has_short_sums = has_thin_kernels() && 0 < k && k <= kCombinedRows;
+  const bool is_thin = b.transposed
+                           ? !a.transposed && has_few_rows(m, k, true)
+                           : n >= kShortestRow && (has_short_sums || has_few_rows(m, k, false));
+  (is_thin ? multiply_thin<T> : multiply_by_blas<T>)(m, n, k, a, b, c, add, c_pitch);
+}
+
+template void multiply_thin(int64_t, int64_t, int64_t, Factor<float>, Factor<float>, float*, bool,
+                            int64_t);
+template void multiply_thin(int64_t, int64_t, int64_t, Factor<double>, Factor<double>, double*,
+                            bool, int64_t);
+template void multiply(int64_t, int64_t, int64_t, Factor<float>, Factor<float>, float*, bool,
+                       int64_t);
+template void multiply(int64_t, int64_t, int64_t, Factor<double>, Factor<double>, double*, bool,
+                       int64_t);
+
+}  // namespace nonlin::cpu

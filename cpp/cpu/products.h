@@ -1,0 +1,22 @@
+// Matrix products on one thread: by our own kernels if a side is short, and otherwise by BLAS.
+#pragma once
+
+#include "cpu/runtime/blas.h"
+
+namespace nonlin::cpu {
+
+/// Whether a product with m rows and sums of k terms is faster without BLAS.
+bool has_few_rows(int64_t m, int64_t k, bool b_is_transposed);
+
+/// As multiply(), where has_few_rows(). An element's bits then do not depend on n. If b is
+/// transposed, a must not be.
+template <class T>
+void multiply_thin(int64_t m, int64_t n, int64_t k, Factor<T> a, Factor<T> b, T* c, bool add,
+                   int64_t c_pitch);
+
+/// c = a b, or c += a b, for a c of m rows and n columns. All lengths are below 2^31.
+template <class T>
+void multiply(int64_t m, int64_t n, int64_t k, Factor<T> a, Factor<T> b, T* c, bool add,
+              int64_t c_pitch = 0);
+
+}  // namespace nonlin::cpu
