@@ -44,7 +44,7 @@ add_library(nonlin_cpu STATIC
   cpp/cpu/matmul.cpp
   cpp/cpu/runtime/memory.cpp
   cpp/cpu/products.cpp
-  cpp/cpu/access/row_loop.cpp
+  cpp/cpu/access/row_layout.cpp
   cpp/cpu/rows.cpp
   cpp/cpu/runtime/threads.cpp)
 target_link_libraries(nonlin_cpu PUBLIC nonlin_options PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
@@ -60,7 +60,8 @@ function(nonlin_add_isa isa)
     cpp/cpu/kernels/lrn.cpp
     cpp/cpu/kernels/products.cpp
     cpp/cpu/kernels/rows.cpp
-    cpp/cpu/kernels/table.cpp)
+    cpp/cpu/kernels/table.cpp
+    cpp/cpu/kernels/transpose.cpp)
   target_compile_definitions(nonlin_${isa} PRIVATE NL_TARGET_${macro})
   target_compile_options(nonlin_${isa} PRIVATE ${ARGN})
   target_link_libraries(nonlin_${isa} PRIVATE nonlin_options)

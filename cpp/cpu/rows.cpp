@@ -1,7 +1,6 @@
 // Backend::rows. The loop and the kernels see to the elements, and this to what each row has one
 // of: its label, its value and the gradient for that.
 #include <limits>
-#include <numeric>
 #include <stdexcept>
 
 #include "cpu/access/row_loop.h"
@@ -48,46 +47,30 @@ class RowRun {
 
   /// Fills in the fields that finish() reads.
   void before_finish(const RowTile<T>& tile, const TileOrigin& origin) const {
-    const auto field = [&](int which) { return tile.fields + which * tile.pitch; };
     if (!kernel_.has_value && !dvalues_) return;
-    std::fill(field(kDvalue), field(kValue), 0);
+    std::fill(field(tile, kDvalue), field(tile, kValue), 0);
     if (dvalues_) {
-      T* dvalues = field(kDvalue);
+      T* dvalues = field(tile, kDvalue);
       dvalues_->copy_to(dvalues, is_reduced_ ? 0 : origin.row, is_reduced_ ? 1 : tile.rows);
       if (is_reduced_) std::fill_n(dvalues, tile.rows, T(dvalues[0] / divisor_));
     }
-    if (!labels_) return;
-    int64_t* labels = group_labels_[origin.slot];
-    labels_->copy_to(labels, origin.row, tile.rows);
-    for (int64_t row = 0; row < tile.rows; ++row) {
-      const int64_t label = labels[row];
-      // The range is checked again, since another thread may have changed the labels.
-      if (label == call_.ignore_index || uint64_t(label) >= uint64_t(layout_.length)) {
-        labels[row] = -1;
-        field(kIsIgnored)[row] = 1;
-        continue;
-      }
-      field(kLabelWeight)[row] = weight_of(label);
-      if (layout_.blocks == 1) {
-        field(kLabelX)[row] = tile.x[offset_in(tile, row, label)];
-      } else {
-        arrays_.x.copy_to(field(kLabelX) + row, layout_.index(origin.row + row, label), 1);
-      }
-    }
+    if (labels_) find_labels(tile, origin);
   }
 
   void after_finish(const RowTile<T>& tile, const TileOrigin& origin) const {
     if (!values_) return;
-    const T* values = tile.fields + kValue * tile.pitch;
+    const T* values = field(tile, kValue);
     if (!is_reduced_) return values_->write(origin.row, tile.rows, values);
-    group_totals_[0][origin.group] = std::accumulate(values, values + tile.rows, Precise(0));
+    group_totals_[0][origin.group] = sum_of(tile.rows, [&](int64_t row) { return values[row]; });
   }
 
-  void after_result(const RowTile<T>& tile, const TileOrigin& origin) const {
-    for (int64_t row = 0; labels_ && row < tile.rows; ++row) {
-      const int64_t i = group_labels_[origin.slot][row] - origin.along;
-      if (i < 0 || i >= tile.length) continue;
-      tile.out[offset_in(tile, row, i)] = tile.fields[kAtLabel * tile.pitch + row];
+  void after_result(RowTile<T> tile, TileOrigin origin) const {
+    if (!labels_) return;
+    const int64_t* labels = group_labels_[origin.slot];
+    const T* at_label = field(tile, kAtLabel);
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      const uint64_t i = labels[row] - origin.along;
+      if (i < uint64_t(tile.length)) tile.out[offset_in(tile, row, i)] = at_label[row];
     }
   }
 
@@ -95,8 +78,46 @@ class RowRun {
   /// For sums that are too few to vectorize.
   using Precise = std::conditional_t<sizeof(T) == 4, double, long double>;
 
+  /// In four chains, since one would wait for each addition.
+  static Precise sum_of(int64_t count, auto term) {
+    Precise a = 0, b = 0, c = 0, d = 0;
+    int64_t i = 0;
+    for (; i + 4 <= count; i += 4)
+      a += term(i), b += term(i + 1), c += term(i + 2), d += term(i + 3);
+    for (; i < count; ++i) a += term(i);
+    return (a + b) + (c + d);
+  }
+
+  static T* field(const RowTile<T>& tile, RowField which) {
+    return tile.fields + which * tile.pitch;
+  }
+
   static int64_t offset_in(const RowTile<T>& tile, int64_t row, int64_t i) {
-    return tile.columns ? i * tile.stride + row : row * tile.stride + i;
+    return row * (tile.columns ? 1 : tile.stride) + i * (tile.columns ? tile.stride : 1);
+  }
+
+  /// Works on copies of all that it reads, which the stores could otherwise alias.
+  void find_labels(RowTile<T> tile, TileOrigin origin) const {
+    int64_t* labels = group_labels_[origin.slot];
+    labels_->copy_to(labels, origin.row, tile.rows);
+    const int64_t ignore_index = call_.ignore_index, length = layout_.length;
+    const T* weights = weights_[0];
+    T *label_x = field(tile, kLabelX), *label_weight = field(tile, kLabelWeight);
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      const int64_t label = labels[row];
+      // The range is checked again, since another thread may have changed the labels.
+      if (label == ignore_index || uint64_t(label) >= uint64_t(length)) [[unlikely]] {
+        labels[row] = -1;
+        field(tile, kIsIgnored)[row] = 1;
+        continue;
+      }
+      label_weight[row] = weights ? weights[label] : 1;
+      if (tile.length == length) [[likely]] {
+        label_x[row] = tile.x[offset_in(tile, row, label)];
+      } else {
+        arrays_.x.copy_to(label_x + row, layout_.index(origin.row + row, label), 1);
+      }
+    }
   }
 
   typename RowLoop<T>::Arrays tiled_arrays() const {
@@ -115,17 +136,21 @@ class RowRun {
     return arrays;
   }
 
-  T weight_of(int64_t label) const { return call_.weights ? weights_[0][label] : 1; }
-
   Precise checked_weight_of_labels() const {
+    constexpr int64_t kRun = 1024;
+    const T* weights = weights_[0];
     Precise total = 0;
-    for (int64_t row = 0; row < layout_.rows; row += layout_.group_rows) {
-      const int64_t count = std::min(layout_.group_rows, layout_.rows - row);
-      for (int64_t label : std::span(labels_->read(row, count, group_labels_[0]), count)) {
-        if (label == call_.ignore_index) continue;
-        if (label < 0 || label >= layout_.length) throw std::out_of_range("a label is no class");
-        total += weight_of(label);
+    for (int64_t row = 0; row < layout_.rows; row += kRun) {
+      int64_t buffer[kRun], kept = 0;
+      const int64_t count = std::min(kRun, layout_.rows - row);
+      for (int64_t label : std::span(labels_->read(row, count, buffer), count)) {
+        if (label == call_.ignore_index) [[unlikely]]
+          continue;
+        if (uint64_t(label) >= uint64_t(layout_.length))
+          throw std::out_of_range("a label is no class");
+        buffer[kept++] = label;
       }
+      total += weights ? sum_of(kept, [&](int64_t i) { return weights[buffer[i]]; }) : kept;
     }
     return total;
   }

@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "cpu/runtime/isa.h"
+#include "cpu/sizes.h"
 
 namespace nonlin::cpu {
 namespace {
@@ -27,6 +28,17 @@ void copy_words(const char* from, int64_t from_stride, char* to, int64_t to_stri
     if constexpr (sizeof(Word) == 4) {
       // The stores set the pace, so four words share one.
       using Four = uint32_t __attribute__((vector_size(16)));
+      if (from_stride == 2 * sizeof(Word)) {
+        // The second load ends with the last word that is wanted.
+#pragma GCC unroll 2
+        for (; count >= 4; count -= 4, from += 2 * sizeof(Four), to += sizeof(Four)) {
+          Four low, high;
+          std::memcpy(&low, from, sizeof low);
+          std::memcpy(&high, from + 3 * sizeof(Word), sizeof high);
+          const Four four = __builtin_shufflevector(low, high, 0, 2, 5, 7);
+          std::memcpy(to, &four, sizeof four);
+        }
+      }
       const auto word = [&](int i) {
         Word value;
         std::memcpy(&value, from + i * from_stride, sizeof value);
@@ -123,14 +135,18 @@ Elements::Elements(const ArrayView& view)
   is_aligned_ = (address_bits & (size - 1)) == 0;
 }
 
-char* Elements::find_packed(int64_t first, int64_t count) const {
-  if (!is_packed_ || (rank_ > 1 && first % shape_[0] + count > shape_[0])) return nullptr;
+char* Elements::address(int64_t index) const {
   int64_t offset = 0;
   for (int axis = 0; axis < rank_ - 1; ++axis) {
-    offset += first % shape_[axis] * strides_[axis];
-    first /= shape_[axis];
+    offset += index % shape_[axis] * strides_[axis];
+    index /= shape_[axis];
   }
-  return data_ + offset + first * strides_[rank_ - 1];
+  return data_ + offset + index * strides_[rank_ - 1];
+}
+
+char* Elements::find_packed(int64_t first, int64_t count) const {
+  if (!is_packed_ || (rank_ > 1 && first % shape_[0] + count > shape_[0])) return nullptr;
+  return address(first);
 }
 
 template <class CopyRow>
@@ -207,6 +223,73 @@ void Elements::copy_from(const void* buffer, DType as, int64_t first, int64_t co
       conversion(as, dtype_)(from, to ? to : raw, length);
     }
     if (!to) scatter(raw, first + done, length);
+  }
+}
+
+/// Calls copy_run(address, offset in the buffer, length) for what lies at equal steps in each line.
+template <class CopyRun>
+void Elements::for_each_even_run(Lines lines, CopyRun copy_run) const {
+  // The lines are too short and too far apart for the hardware to get ahead of them.
+  constexpr int64_t kLinesAhead = 8, kMostBytesAhead = 512;
+  const int64_t spacing = address(lines.first + lines.step) - address(lines.first);
+  for (int64_t done = 0, length; done < lines.length; done += length) {
+    length = std::min(lines.length - done, shape_[0] - (lines.first + done) % shape_[0]);
+    const int64_t bytes = std::min(length * strides_[0], kMostBytesAhead);
+    char* const start = address(lines.first + done);
+    for (int64_t line = 0; line < lines.count; ++line) {
+      char* run = start + line * spacing;
+      for (int64_t at = 0; at < bytes; at += kCacheLine) {
+        __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(run) + kLinesAhead * spacing + at));
+      }
+      copy_run(run, line * lines.pitch + done, length);
+    }
+  }
+}
+
+/// Whether each run takes one step: a copy, or a conversion where it lies.
+bool Elements::can_copy_evenly(DType as, Lines lines) const {
+  return lines.is_even && lines.count > 1 &&
+         (as == dtype_ || (is_packed_ && is_half(dtype_) && as == DType::float32));
+}
+
+void Elements::copy_lines_to(void* buffer, DType as, Lines lines) const {
+  const int size = item_size(as);
+  char* const to = static_cast<char*>(buffer);
+  if (!can_copy_evenly(as, lines)) {
+    for (int64_t line = 0; line < lines.count; ++line) {
+      copy_to(to + line * lines.pitch * size, as, lines.first + line * lines.step, lines.length);
+    }
+  } else if (as == dtype_) {
+    for_each_even_run(lines, [&, copy = word_copier(size, byte_swapped_)](
+                                 const char* run, int64_t offset, int64_t length) {
+      copy(run, strides_[0], to + offset * size, size, length);
+    });
+  } else {
+    for_each_even_run(lines, [&, convert = conversion(dtype_, as)](const char* run, int64_t offset,
+                                                                   int64_t length) {
+      convert(run, to + offset * size, length);
+    });
+  }
+}
+
+void Elements::copy_lines_from(const void* buffer, DType as, Lines lines) const {
+  const int size = item_size(as);
+  const char* const from = static_cast<const char*>(buffer);
+  if (!can_copy_evenly(as, lines)) {
+    for (int64_t line = 0; line < lines.count; ++line) {
+      copy_from(from + line * lines.pitch * size, as, lines.first + line * lines.step,
+                lines.length);
+    }
+  } else if (as == dtype_) {
+    for_each_even_run(lines, [&, copy = word_copier(size, byte_swapped_)](char* run, int64_t offset,
+                                                                          int64_t length) {
+      copy(from + offset * size, size, run, strides_[0], length);
+    });
+  } else {
+    for_each_even_run(
+        lines, [&, convert = conversion(as, dtype_)](char* run, int64_t offset, int64_t length) {
+          convert(from + offset * size, run, length);
+        });
   }
 }
 

@@ -28,6 +28,25 @@ class Elements {
   /// `as` is this array's type, or for floats also float32 or float64. It rounds once.
   void copy_from(const void* buffer, DType as, int64_t first, int64_t count) const;
 
+  /// `count` runs of `length` elements, whose numbers are `step` apart, and which are `pitch` apart
+  /// in a buffer.
+  struct Lines {
+    int64_t first, length, step, count, pitch;
+    /// Whether the step goes along one axis, so that they are evenly spaced in memory too.
+    bool is_even;
+  };
+  /// As a copy_to() or a copy_from() for each line, but faster for short ones.
+  void copy_lines_to(void* buffer, DType as, Lines lines) const;
+  void copy_lines_from(const void* buffer, DType as, Lines lines) const;
+
+  template <class T>
+  void copy_lines_to(T* buffer, Lines lines) const {
+    copy_lines_to(buffer, kTypeOf<T>, lines);
+  }
+  template <class T>
+  void copy_lines_from(const T* buffer, Lines lines) const {
+    copy_lines_from(buffer, kTypeOf<T>, lines);
+  }
   template <class T>
   T* find(int64_t first, int64_t count) const {
     return static_cast<T*>(find(first, count, kTypeOf<T>));
@@ -61,11 +80,15 @@ class Elements {
  private:
   static constexpr int64_t kChunk = 1024;
 
+  char* address(int64_t index) const;
   char* find_packed(int64_t first, int64_t count) const;
   void gather(void* to, int64_t first, int64_t count) const;
   void scatter(const void* from, int64_t first, int64_t count) const;
   template <class CopyRow>
   void for_each_row(int64_t first, int64_t count, CopyRow copy_row) const;
+  template <class CopyRun>
+  void for_each_even_run(Lines lines, CopyRun copy_run) const;
+  bool can_copy_evenly(DType as, Lines lines) const;
 
   char* data_;
   DType dtype_;

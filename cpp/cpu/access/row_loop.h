@@ -1,51 +1,17 @@
 // Takes rows through a kernel of kernels/rows.h, tile by tile.
-//
-// The tiles follow from the shape and the strides alone, so no sum depends on the threads.
 #pragma once
 
 #include <algorithm>
 #include <optional>
 
-#include "cpu/access/elements.h"
+#include "cpu/access/row_layout.h"
 #include "cpu/kernels/rows.h"
 #include "cpu/runtime/interrupt.h"
+#include "cpu/runtime/isa.h"
 #include "cpu/runtime/scratch.h"
 #include "cpu/runtime/threads.h"
 
 namespace nonlin::cpu {
-
-/// How arrays of one shape are cut. A group of rows is one tile, or one for each block along them.
-class RowLayout {
- public:
-  /// The last `row_rank` axes make a row. The strides of `lead` decide the direction of the work.
-  RowLayout(const ArrayView& lead, int row_rank);
-
-  /// Numbers an array's elements so that those of a tile come in runs.
-  Elements flattened(const ArrayView& view) const;
-  int64_t index(int64_t row, int64_t i) const {
-    return columns ? i * rows + row : row * length + i;
-  }
-
-  int64_t first_row(int64_t group) const {
-    return group / groups_per_run_ * run_ + group % groups_per_run_ * group_rows;
-  }
-  int64_t rows_from(int64_t first_row) const {
-    return std::min(group_rows, run_ - first_row % run_);
-  }
-
-  int64_t rows, length;
-  /// Whether the rows lie side by side in memory.
-  bool columns;
-  /// Whether a row runs along one axis, and so has one stride in each array.
-  bool has_one_axis;
-  int64_t group_rows, block_length;
-  int64_t groups, blocks;
-
- private:
-  /// No group reaches from one run of so many rows into the next, where memory may jump.
-  int64_t run_, groups_per_run_;
-  int row_rank_;
-};
 
 /// Where a tile starts in the arrays, and whose scratch its group uses.
 struct TileOrigin {
@@ -68,14 +34,17 @@ class RowLoop {
         kernel_(kernel),
         params_(params),
         keeps_(kernel.keeps && arrays.out && layout.blocks == 1),
-        pitch_(layout.columns ? round_up(layout.group_rows, kStep) : layout.group_rows),
-        // An odd number of cache lines, so that the columns do not share sets of the cache.
-        stride_(layout.columns ? pitch_ + kCacheLine / sizeof(T) : layout.block_length),
+        pitch_(round_up(layout.group_rows, layout.kind == TileKind::rows ? 1 : kStep)),
+        stride_(buffer_stride()),
         parts_(int(std::min<int64_t>(part_count(layout.rows * layout.length, kMinPerThread),
                                      std::max<int64_t>(layout.groups * layout.blocks, 1)))),
         splits_groups_(layout.blocks > 1 && layout.groups < 4 * parts_),
-        buffers_{buffers(true), buffers(bool(arrays.other)), buffers(bool(arrays.weights)),
-                 buffers(keeps_), buffers(bool(arrays.out))},
+        buffers_{buffers(true),
+                 buffers(bool(arrays.other)),
+                 buffers(bool(arrays.weights)),
+                 buffers(keeps_),
+                 buffers(bool(arrays.out)),
+                 buffers(layout.kind == TileKind::transposed)},
         fields_(slots(), layout.blocks * kRowFields * pitch_) {}
 
   int slots() const { return splits_groups_ ? 1 : parts_; }
@@ -108,7 +77,7 @@ class RowLoop {
   static constexpr int64_t kMinPerThread = 16384;
   /// No instruction set bundles longer rows.
   static constexpr int64_t kShortRow = 128;
-  enum Buffer { kX, kOther, kWeights, kKept, kOut, kBuffers };
+  enum Buffer { kX, kOther, kWeights, kKept, kOut, kPacked, kBuffers };
 
   template <class Visit>
   static void for_each_index(int64_t count, int parts, Visit visit) {
@@ -124,10 +93,18 @@ class RowLoop {
     for (int64_t i = begin; i < end; ++i) visit(part, backwards ? end - 1 - (i - begin) : i);
   }
 
-  /// What is kept is in whole vectors, and a last bundle's rows each take a bundle's
-  /// room.
+  int64_t buffer_stride() const {
+    if (layout_.kind == TileKind::rows) return layout_.block_length;
+    if (layout_.kind == TileKind::narrow) return layout_.group_rows;
+    // An odd number of cache lines, so that the columns do not share sets of the cache.
+    return pitch_ + kCacheLine / sizeof(T);
+  }
+
+  /// What is kept is in whole vectors, and a last bundle's rows each take a bundle's room.
   int64_t buffer_length() const {
-    if (layout_.columns) return stride_ * layout_.block_length;
+    if (layout_.kind == TileKind::narrow)
+      return 2 * layout_.line_room * layout_.block_length + kStep;
+    if (layout_.kind != TileKind::rows) return stride_ * layout_.block_length;
     const int64_t rows = layout_.group_rows + (layout_.block_length <= kShortRow ? 12 : 0);
     return rows * round_up(layout_.block_length, kStep) + kStep;
   }
@@ -142,10 +119,7 @@ class RowLoop {
       kernel_.run(params_, tile);
       if (!tile.out) return;
       hooks.after_result(tile, origin);
-      if (tile.out != buffer(part, kOut)) return;
-      for_each_run(tile, origin, [&](int64_t index, int64_t count, int64_t offset) {
-        arrays_.out->write(index, count, tile.out + offset);
-      });
+      if (tile.out == buffer(part, kOut)) copy_out(tile, origin, part);
     };
     if (layout_.blocks == 1) {
       RowTile<T> tile = load(origin_of(0), slot);
@@ -187,23 +161,25 @@ class RowLoop {
     RowTile<T> tile{};
     tile.rows = layout_.rows_from(origin.row);
     tile.length = std::min(layout_.block_length, layout_.length - origin.along);
-    tile.columns = layout_.columns;
+    tile.columns = layout_.kind != TileKind::rows;
     tile.fields = fields_[origin.slot];
     tile.pitch = pitch_;
-    tile.ahead = tile.columns ? 2 * kStep : is_short(tile) ? 16 * kShortRow : tile.length;
+    tile.line_room = layout_.line_room;
+    tile.ahead = tile.line_room   ? tile.rows * tile.length
+                 : tile.columns   ? 2 * kStep
+                 : is_short(tile) ? 16 * kShortRow
+                                  : tile.length;
     if (keeps_) tile.kept = buffer(part, kKept);
 
-    const int64_t own_stride = tile.columns ? shared_stride(tile, origin) : stride_;
+    const int64_t own_stride = stride_in_arrays(tile, origin);
     tile.stride = own_stride ? own_stride : stride_;
     const auto find = [&](const Elements& array) {
-      const int64_t count = tile.columns ? tile.rows : tile.rows * tile.length;
+      const int64_t count = tile.rows * (layout_.kind == TileKind::columns ? 1 : tile.length);
       return own_stride ? array.find<T>(layout_.index(origin.row, origin.along), count) : nullptr;
     };
     const auto read = [&](const Elements& array, Buffer which) {
       if (T* found = find(array)) return found;
-      for_each_run(tile, origin, [&](int64_t index, int64_t count, int64_t offset) {
-        array.copy_to(buffer(part, which) + offset, index, count);
-      });
+      copy_in(array, tile, origin, part, buffer(part, which));
       return buffer(part, which);
     };
     tile.x = read(arrays_.x, kX);
@@ -219,8 +195,10 @@ class RowLoop {
     return tile;
   }
 
-  /// The stride with which a tile of columns can be used where it lies in every array, or else 0.
-  int64_t shared_stride(const RowTile<T>& tile, const TileOrigin& origin) const {
+  /// The stride with which a tile can be used where it lies, or 0 if it has to be copied.
+  int64_t stride_in_arrays(const RowTile<T>& tile, const TileOrigin& origin) const {
+    if (layout_.kind == TileKind::transposed) return 0;
+    if (layout_.kind != TileKind::columns || layout_.length == 1) return stride_;
     if (!layout_.has_one_axis) return 0;
     const auto stride_in = [&](const Elements& array) -> int64_t {
       const T* first = array.find<T>(layout_.index(origin.row, 0), tile.rows);
@@ -234,15 +212,38 @@ class RowLoop {
     return stride;
   }
 
-  /// Calls visit(index in the arrays, count, offset in the tile).
-  template <class Visit>
-  void for_each_run(const RowTile<T>& tile, const TileOrigin& origin, Visit visit) const {
-    if (!tile.columns)
-      return visit(layout_.index(origin.row, origin.along), tile.rows * tile.length, 0);
-    for (int64_t i = 0; i < tile.length; ++i) {
-      visit(layout_.index(origin.row, origin.along + i), tile.rows, i * stride_);
+  void copy_in(const Elements& array, const RowTile<T>& tile, const TileOrigin& origin, int part,
+               T* to) const {
+    const int64_t first = layout_.index(origin.row, origin.along), count = tile.rows * tile.length;
+    if (layout_.kind == TileKind::columns) {
+      array.copy_lines_to(to, lines_of(tile, first));
+    } else if (layout_.kind == TileKind::transposed) {
+      const T* packed = array.read(first, count, buffer(part, kPacked));
+      transposer().to_columns(packed, tile.rows, tile.length, to, stride_);
+    } else {
+      array.copy_to(to, first, count);
     }
   }
+
+  void copy_out(const RowTile<T>& tile, const TileOrigin& origin, int part) const {
+    const Elements& out = *arrays_.out;
+    const int64_t first = layout_.index(origin.row, origin.along), count = tile.rows * tile.length;
+    if (layout_.kind == TileKind::columns) {
+      out.copy_lines_from(tile.out, lines_of(tile, first));
+    } else if (layout_.kind == TileKind::transposed) {
+      T* found = out.find<T>(first, count);
+      T* packed = found ? found : buffer(part, kPacked);
+      transposer().to_rows(packed, tile.rows, tile.length, tile.out, stride_);
+      out.write(first, count, packed);
+    } else {
+      out.write(first, count, tile.out);
+    }
+  }
+
+  Elements::Lines lines_of(const RowTile<T>& tile, int64_t first) const {
+    return {first, tile.rows, layout_.rows, tile.length, stride_, layout_.has_one_axis};
+  }
+  static const TransposeKernels<T>& transposer() { return selected_kernels().transpose.of<T>(); }
 
   const RowLayout& layout_;
   const Arrays& arrays_;

@@ -91,7 +91,11 @@ NL_INLINE void run_stages(Function f, const cpu::RowTile<T>& given) {
   // The room that what a sweep keeps takes, if it moves so far along at a time.
   const auto room = [&](int64_t step)
                         NL_LAMBDA { return (tile.length + step - 1) / step * V::size; };
-  if (tile.columns) {
+  if (tile.line_room && 2 * tile.line_room <= V::size) {
+    run_in_batches(f, 1, 1, [&](int64_t, int64_t) NL_LAMBDA {
+      return FoldedColumns<T>{tile, V::size / tile.line_room};
+    });
+  } else if (tile.columns) {
     const int64_t whole = tile.rows / V::size, each = room(1);
     run_overlapped(f, whole, [&](int64_t i, int64_t slot) NL_LAMBDA {
       return Columns<T, false>{tile, i * V::size, slot * each};

@@ -96,13 +96,14 @@ struct RowStages {
     const Op& op;
     Sweep sweep;
     Row row = RowStages::finish(op, sweep);
+    V row_max = sweep.get(kRowMax);
 
     NL_INLINE V value(auto at) {
       const RowTile<T>& tile = sweep.tile;
       if constexpr (Info::keeps) {
         V unused[kTraits.sums];
         V kept = tile.kept ? V::load(tile.kept + at.kept)
-                           : op.reduce(element(at, tile), sweep.get(kRowMax), unused);
+                           : op.reduce(element(at, tile), row_max, unused);
         Element<V> e = element(at, tile);
         e.x = kept;
         return op.result(row, e);

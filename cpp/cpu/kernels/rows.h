@@ -27,6 +27,9 @@ struct RowTile {
   /// Element i of row r is at r * stride + i, or in `columns` at i * stride + r.
   int64_t stride;
   bool columns;
+  /// If not 0, the columns are packed, and are summed as if there were this many, which is no
+  /// fewer.
+  int64_t line_room;
   /// With both the tile holds its rows whole, and they are finished even if there is no `out`.
   bool does_sums, does_result;
 

@@ -1,4 +1,4 @@
-// Three ways to take vectors through some of a tile's rows, with one interface:
+// Four ways to take vectors through some of a tile's rows, with one interface:
 //
 //   for_each(visit)       calls visit(position) until the rows are covered
 //   spot(position)        where the vector at that position is
@@ -185,6 +185,75 @@ struct Columns {
   NL_INLINE void put_max(int64_t field, V x) const { x.store(numbers(field)); }
   NL_INLINE void put(int64_t field, V x) const { x.store(numbers(field)); }
   NL_INLINE V get(int64_t field) const { return V::load(numbers(field)); }
+};
+
+/// A few rows side by side, packed: a vector takes `fold` elements of each, and lane l belongs to
+/// row l % rows. The lanes past those are computed and dropped.
+template <class T>
+struct FoldedColumns {
+  using V = Vec<T>;
+  using Total = CompensatedSum<V>;
+  static constexpr bool is_strided = false;
+
+  const cpu::RowTile<T>& tile;
+  int64_t fold;
+
+  template <bool kRagged>
+  struct At {
+    int64_t offset, count, kept;
+  };
+  template <bool kRagged>
+  struct FoldedSpot : Spot<V, kRagged> {
+    NL_INLINE void store(T* run, V values) const {
+      store_first(run + this->offset, this->count, values);
+    }
+  };
+
+  NL_INLINE void for_each(auto visit) const {
+    const int64_t size = tile.length * tile.rows, step = fold * tile.rows;
+    int64_t offset = 0, kept = 0;
+    for (; offset + V::size <= size; offset += step, kept += V::size) {
+      visit(At<false>{offset, step, kept});
+    }
+    for (; offset < size; offset += step, kept += V::size) {
+      visit(At<true>{offset, size - offset < step ? size - offset : step, kept});
+    }
+  }
+  template <bool kRagged>
+  NL_INLINE FoldedSpot<kRagged> spot(At<kRagged> at) const {
+    return {{{at.offset, at.count}, at.kept}};
+  }
+  template <class Value>
+  NL_INLINE void fill(T* out, Value value) const {
+    for_each([&](auto position) NL_LAMBDA { spot(position).store(out, value(spot(position))); });
+  }
+
+  NL_INLINE T* numbers(int64_t field) const { return tile.fields + field * tile.pitch; }
+  /// Combines each row's lanes as a tree.
+  NL_INLINE void put_combined(int64_t field, V x, auto combine) const {
+    T lanes[V::size];
+    x.store(lanes);
+    for (int64_t left = fold; left > 1; left -= left / 2) {
+      const T* upper = lanes + (left - left / 2) * tile.rows;
+      for (int64_t i = 0; i < left / 2 * tile.rows; ++i) lanes[i] = combine(lanes[i], upper[i]);
+    }
+    put(field, V::load(lanes));
+  }
+  NL_INLINE void put_sum(int64_t field, const Total& sum) const {
+    put_combined(field, sum.value(), kAdd);
+  }
+  NL_INLINE void put_max(int64_t field, V x) const {
+    put_combined(field, x, [](T a, T b) NL_LAMBDA { return a < b ? b : a; });
+  }
+  NL_INLINE void put(int64_t field, V x) const { x.store(numbers(field)); }
+  NL_INLINE V get(int64_t field) const {
+    T lanes[V::size];
+    for (int64_t lane = 0, row = 0; lane < V::size;
+         ++lane, row = row + 1 < tile.rows ? row + 1 : 0) {
+      lanes[lane] = numbers(field)[row];
+    }
+    return V::load(lanes);
+  }
 };
 
 }  // namespace nonlin::NL_ISA

@@ -14,6 +14,8 @@ extern const cpu::BilinearKernels<float> bilinear_float32;
 extern const cpu::BilinearKernels<double> bilinear_float64;
 extern const cpu::ProductKernels<float> products_float32;
 extern const cpu::ProductKernels<double> products_float64;
+extern const cpu::TransposeKernels<float> transpose_float32;
+extern const cpu::TransposeKernels<double> transpose_float64;
 
 extern constinit const cpu::Kernels kernels = {
     .elementwise = elementwise_kernels,
@@ -22,6 +24,7 @@ extern constinit const cpu::Kernels kernels = {
     .lrn = {lrn_float32, lrn_float64},
     .bilinear = {bilinear_float32, bilinear_float64},
     .products = {products_float32, products_float64},
+    .transpose = {transpose_float32, transpose_float64},
 };
 
 }  // namespace nonlin::NL_ISA

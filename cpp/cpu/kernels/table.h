@@ -10,6 +10,7 @@
 #include "cpu/kernels/lrn.h"
 #include "cpu/kernels/products.h"
 #include "cpu/kernels/rows.h"
+#include "cpu/kernels/transpose.h"
 
 namespace nonlin::cpu {
 
@@ -35,6 +36,7 @@ struct Kernels {
   ForBothTypes<LrnKernels> lrn;
   ForBothTypes<BilinearKernels> bilinear;
   ForBothTypes<ProductKernels> products;
+  ForBothTypes<TransposeKernels> transpose;
 };
 
 }  // namespace nonlin::cpu

@@ -1,0 +1,118 @@
+"""The functions over rows, on each kind of tile that the CPU cuts them into."""
+
+import nonlin as nl
+import numpy as np
+import pytest
+import references
+from arrays import (
+    LAYOUTS,
+    assert_close,
+    assert_same_bits,
+    assert_same_on_any_threads,
+    every_type,
+    normal,
+)
+from nonlin import _core
+from test_cross_entropy import assert_matches_reference, random_problem
+from test_softmax import assert_within_bounds
+
+#: The rows run along axis 1.
+SINGLE_ELEMENTS = [(1100, 1), (3, 1, 500)]
+VERY_SHORT = [(1031, length) for length in range(2, 10)]
+FEW_SIDE_BY_SIDE = [(2, 600 + count, count) for count in (2, 3, 5, 8, 16, 17, 32, 33, 65, 255)]
+FEW_AND_LONG = [(1, 40_001, 2), (2, 14_003, 5), (2, 6000, 4, 3)]
+MANY_SIDE_BY_SIDE = [(2, 30, 300), (2, 1100, 257), (70, 21, 9)]
+SHAPES = SINGLE_ELEMENTS + VERY_SHORT + FEW_SIDE_BY_SIDE + FEW_AND_LONG + MANY_SIDE_BY_SIDE
+every_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
+
+
+@pytest.fixture(params=nl.info()["isas"])
+def isa(request):
+    _core.select_isa(request.param)
+
+
+def assert_right_backwards(x, dy):
+    wide_dy = dy.astype(np.float64)
+    for layer in (nl.softmax, nl.log_softmax):
+        y = layer(x, 1)
+        wide = y.astype(np.float64)
+        if layer is nl.softmax:
+            expected = wide * (wide_dy - (wide * wide_dy).sum(1, keepdims=True))
+        else:
+            expected = wide_dy - np.exp(wide) * wide_dy.sum(1, keepdims=True)
+        scale = max(abs(expected).max(), 1)
+        assert_close(layer.backward(dy, y=y, axis=1), expected, x.dtype.type, scale=scale)
+
+
+@every_shape
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.usefixtures("isa")
+def test_every_function(shape, dtype):
+    x = normal(shape, dtype)
+    assert_within_bounds(x, 1)
+    assert_right_backwards(x, normal(shape, dtype, 1))
+    assert_close(nl.Tensor(x).sum(1).numpy(), references.wider(x).sum(1), dtype)
+    rng = np.random.default_rng(shape)
+    for _ in range(3 if shape[1] > 1 else 0):
+        assert_matches_reference(*random_problem(rng, shape, 1, dtype))
+
+
+@every_type
+@pytest.mark.parametrize("shape", [(300, 3), (2, 700, 5), (1, 9000, 9), (2, 12, 300)], ids=str)
+def test_every_layout_in_and_out(shape, dtype):
+    for layout in LAYOUTS.values():
+        x = layout(normal(shape, dtype))
+        assert_within_bounds(x, 1)
+        assert_right_backwards(x, layout(normal(shape, dtype, 1)))
+        y = nl.softmax(x, 1)
+        for other in LAYOUTS.values():
+            assert_same_bits(nl.softmax(x, 1, out=other(np.zeros(shape, dtype))), y)
+        assert_same_bits(nl.softmax(x, 1, out=x), y)
+
+
+@every_shape
+@pytest.mark.usefixtures("isa")
+def test_a_row_does_not_depend_on_the_others(shape):
+    x = normal(shape)
+    some = (slice(1), slice(None), *[slice(1, None, 2)] * (len(shape) - 2))
+    spoilt = np.full_like(x, np.nan)
+    spoilt[some] = x[some]
+    for layer in (nl.softmax, nl.log_softmax):
+        expected = layer(x, 1)[some]
+        assert_same_bits(layer(spoilt, 1)[some], expected)
+        assert_same_bits(layer(x[some], 1), expected)
+
+
+def test_a_slice_leaves_the_memory_between_its_rows_alone():
+    x = normal((3000, 5))
+    expected = x.copy()
+    expected[:, 1:4] = nl.softmax(x, 0)[:, 1:4]
+    nl.softmax(x[:, 1:4], 0, out=x[:, 1:4])
+    assert_same_bits(x, expected)
+
+
+@pytest.mark.parametrize("length", [500, 30_000])
+@pytest.mark.usefixtures("isa")
+def test_masked_entries_of_a_few_rows_side_by_side(length):
+    x = normal((length, 3))
+    x[:, 0], x[:-1, 1] = -np.inf, -np.inf
+    y = nl.softmax(x, 0, safe=True)
+    np.testing.assert_array_equal(y[:, :2], np.isfinite(x[:, :2]))
+    assert_within_bounds(x[:, 2:], 0)
+
+
+@pytest.mark.parametrize("shape", [(70_000, 3), (1, 70_000, 3), (40, 900, 7)], ids=str)
+def test_any_number_of_threads(shape):
+    x = normal(shape)
+    labels = np.random.default_rng(0).integers(shape[1], size=np.delete(shape, 1))
+    assert_same_on_any_threads(
+        lambda: (nl.softmax(x, 1), *nl.cross_entropy.value_and_grad(x, labels, axis=1))
+    )
+
+
+def test_the_loss_of_a_single_class():
+    losses, gradient = nl.cross_entropy.value_and_grad(
+        np.r_[normal(99), np.nan][:, None], np.zeros(100, int), reduction="none"
+    )
+    for result in (losses, gradient[:, 0]):
+        np.testing.assert_array_equal(result, [0] * 99 + [np.nan])
