@@ -1,4 +1,4 @@
-"""Each activation as PyTorch, JAX, ONNX Runtime, NumPy and SciPy have it, in their best forms."""
+"""Each activation as PyTorch, JAX, ONNX, NumPy and SciPy have it, in their best forms."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,6 +23,8 @@ class Peers:
     onnx: OnnxNode | None = None
     numpy: Function | None = None
     scipy: Function | None = None
+    #: For torch.compile, where PyTorch has no such function.
+    torch_formula: Function | None = None
     #: PyTorch's own kernel, of (dy, x, y). Without one, its autograd engine runs its formula.
     torch_backward: Function | None = None
     #: Of (dy, y), where nonlin's backward starts from y. Otherwise JAX differentiates from x.
@@ -59,7 +61,7 @@ PEERS = {
                       torch_backward=lambda dy, x, y: dy.clone()),
     "axpb": Peers(lambda x: 2 * x + 0.5,
                   onnx=OnnxNode("Affine", {"alpha": 2.0, "beta": 0.5}, opset=9),
-                  params={"a": 2, "b": 0.5}),
+                  torch_formula=lambda x: 2 * x + 0.5, params={"a": 2, "b": 0.5}),
     "relu": Peers(nn.relu, torch.relu, OnnxNode("Relu"), lambda x: np.maximum(x, 0),
                   torch_backward=lambda dy, x, y: aten.threshold_backward.default(dy, y, 0),
                   jax_backward=lambda dy, y: jnp.where(y > 0, dy, 0)),
@@ -102,11 +104,13 @@ PEERS = {
                   torch_backward=lambda dy, x, y: aten.tanh_backward.default(dy, y),
                   jax_backward=lambda dy, y: dy * (1 - y * y)),
     "stanh": Peers(lambda x: 1.7159 * jnp.tanh(2 / 3 * x),
-                   onnx=OnnxNode("ScaledTanh", {"alpha": 1.7159, "beta": 2 / 3}, opset=9)),
+                   onnx=OnnxNode("ScaledTanh", {"alpha": 1.7159, "beta": 2 / 3}, opset=9),
+                   torch_formula=lambda x: 1.7159 * torch.tanh(2 / 3 * x)),
     "softsign": Peers(nn.soft_sign, F.softsign, OnnxNode("Softsign")),
     "softplus": Peers(nn.softplus, F.softplus, OnnxNode("Softplus"), scipy=special.softplus,
                       torch_backward=lambda dy, x, y: aten.softplus_backward.default(dy, x, 1, 20)),
     "soft_relu": Peers(lambda x: nn.softplus(jnp.clip(x, -40, 40)),
+                       torch_formula=lambda x: F.softplus(x.clamp(-40, 40)),
                        jax_backward=lambda dy, y: between(4.3e-18, 40)(dy * (1 - jnp.exp(-y)), y)),
     "tanh_shrink": Peers(lambda x: x - jnp.tanh(x), F.tanhshrink),
     "hard_shrink": Peers(

@@ -7,11 +7,20 @@ from typing import Any
 import jax
 import nonlin as nl
 import numpy as np
-from activation_peers import PEERS, Peers
-from cells import Cell, race
-from peers import ONNX_REFUSALS, Function, jax_call, onnx_call, torch_autograd_call, torch_call
+from activation_peers import PEERS
+from cells import Cell, Job, race
+from peers import (
+    COMPILED,
+    Function,
+    compiled_call,
+    jax_call,
+    onnx_calls,
+    torch_autograd_call,
+    torch_call,
+    torch_vjp,
+)
 from report import activations_report
-from timing import OURS, Call, seconds_per_call
+from timing import OURS, seconds_per_call
 
 SMALL = 16
 SIZES = (1 << 16, 1 << 20, 1 << 24)
@@ -30,17 +39,19 @@ def cells(names: list[str], threads: int, sizes: Sequence[int] = SIZES) -> Itera
 def races(
     names: list[str], size: int, threads: int, prepare: Function = np.asarray, rough: bool = False
 ) -> Iterator[tuple[str, str, dict[str, float]]]:
-    """Each name and direction with its times. `prepare` gives the data its type and layout."""
+    """Each name and direction with its times. `prepare` gives the data its type and layout.
+
+    A rough race is not worth the time that torch.compile takes.
+    """
     normal, dy = np.random.default_rng(0).standard_normal((2, size), np.float32)
     for name in names:
-        peers = PEERS[name]
-        activation = nl.ACTIVATIONS[name].with_params(**peers.params)
-        x = prepare(peers.domain(normal))
+        x, gradient = prepare(PEERS[name].domain(normal)), prepare(dy)
         jobs = {
-            "forward": _forward(activation, peers, x, threads),
-            "backward": _backward(activation, peers, x, prepare(activation(x)), prepare(dy)),
+            "forward": partial(forward, name, x, threads),
+            "backward": partial(backward, name, x, gradient, prepare),
         }
-        for direction, (ours, theirs) in jobs.items():
+        for direction, job in jobs.items():
+            ours, theirs = job(compiles=not rough)
             yield name, direction, race(f"{name} {direction}", ours, theirs, threads, rough=rough)
 
 
@@ -52,16 +63,17 @@ def small_call_cells(names: list[str]) -> Iterator[Cell]:
         yield Cell("small", name, SMALL, 1, seconds_per_call(calls, ["np.exp"], threads=1))
 
 
-def _forward(activation: Any, peers: Peers, x: Any, threads: int) -> tuple[Call, dict[str, Call]]:
+def forward(name: str, x: Any, threads: int, *, compiles: bool = False) -> Job:
+    peers = PEERS[name]
+    activation = nl.ACTIVATIONS[name].with_params(**peers.params)
     calls = {"jax": jax_call(peers.jax, x)}
     if peers.torch:
         calls["torch"] = torch_call(peers.torch, x)
+    if compiles and (function := peers.torch or peers.torch_formula):
+        # One kernel for every size saves two thirds of the time to compile.
+        calls[COMPILED] = compiled_call(lambda x: function(x), x, dynamic=True)
     if peers.onnx:
-        try:
-            calls["ort"] = onnx_call(peers.onnx, x, threads)
-        except ONNX_REFUSALS:
-            if x.dtype == np.float32:
-                raise
+        calls |= onnx_calls(peers.onnx, x, threads)
     if peers.numpy:
         calls["numpy"] = partial(peers.numpy, x)
     if peers.scipy and x.itemsize > 2:  # It has no 16-bit results.
@@ -69,9 +81,12 @@ def _forward(activation: Any, peers: Peers, x: Any, threads: int) -> tuple[Call,
     return lambda: activation(x), calls
 
 
-def _backward(
-    activation: Any, peers: Peers, x: Any, y: Any, dy: Any
-) -> tuple[Call, dict[str, Call]]:
+def backward(
+    name: str, x: Any, dy: Any, prepare: Function = np.asarray, *, compiles: bool = False
+) -> Job:
+    peers = PEERS[name]
+    activation = nl.ACTIVATIONS[name].with_params(**peers.params)
+    y = prepare(activation(x))
     if peers.jax_backward:
         calls = {"jax": jax_call(peers.jax_backward, dy, y)}
     else:
@@ -80,6 +95,10 @@ def _backward(
         calls["torch"] = torch_call(peers.torch_backward, dy, x, y)
     elif peers.torch:
         calls["torch"] = torch_autograd_call(peers.torch, dy, x)
+    if compiles and peers.torch_backward:
+        calls[COMPILED] = compiled_call(peers.torch_backward, dy, x, y, dynamic=True)
+    elif compiles and (function := peers.torch or peers.torch_formula):
+        calls[COMPILED] = compiled_call(torch_vjp(function), dy, x, dynamic=True)
     if activation.saves == "y":
         return lambda: activation.backward(dy, y=y), calls
     return lambda: activation.backward(dy, x=x), calls

@@ -9,6 +9,8 @@ import numpy as np
 from timing import OURS, Call, seconds_per_call
 
 COPY = "copy"
+#: Our call, and those of the peers.
+Job = tuple[Call, dict[str, Call]]
 
 
 @dataclass(frozen=True)
@@ -37,19 +39,26 @@ def _sample(result: Any) -> Any:
     return picked.astype(np.promote_types(array.dtype, np.float32))
 
 
+def disagreements(expected: Any, peers: Mapping[str, Call]) -> dict[str, int]:
+    """The peers whose result is not ours, each with the number of sampled elements that differ."""
+    # Some samples land on a kink, where conventions differ, and peers round 16 bits at every step.
+    rtol, atol, strays = (1e-3, 1e-4, 1e-5) if expected.itemsize > 2 else (0.05, 0.03, 0.02)
+    wide = _sample(expected)
+    atol *= min(np.abs(wide).max(), 1)
+    wrong = {
+        name: int((~np.isclose(_sample(call()), wide, rtol, atol)).sum())
+        for name, call in peers.items()
+    }
+    return {name: count for name, count in wrong.items() if count > strays * wide.size}
+
+
 def race(
     label: str, ours: Call, peers: Mapping[str, Call], threads: int, *, rough: bool = False
 ) -> dict[str, float]:
     """Check that the peers agree with us, then time them, us, and a copy into warm memory."""
     expected = ours()
-    # Some samples land on a kink, where conventions differ, and peers round 16 bits at every step.
-    rtol, atol, strays = (1e-3, 1e-4, 1e-5) if expected.itemsize > 2 else (0.05, 0.03, 0.02)
-    wide = _sample(expected)
-    atol *= min(np.abs(wide).max(), 1)
-    for name, call in peers.items():
-        agrees = np.isclose(_sample(call()), wide, rtol, atol)
-        if agrees.mean() < 1 - strays:
-            raise AssertionError(f"{label}: {name} disagrees in {(~agrees).sum()} elements")
+    for name, count in disagreements(expected, peers).items():
+        raise AssertionError(f"{label}: {name} disagrees in {count} elements")
     target = np.empty_like(expected)
     calls = {OURS: ours, **peers, COPY: lambda: np.copyto(target, expected)}
     return seconds_per_call(calls, list(peers) or [COPY], threads, rough=rough)

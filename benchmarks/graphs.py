@@ -14,7 +14,8 @@ import nonlin as nl
 import numpy as np
 import torch
 from cells import Cell
-from layers import Shape, jax_cross_entropy, jax_lrn, normal
+from layer_peers import jax_cross_entropy, jax_lrn
+from layers import Shape, normal
 from report import Report, machine, markdown_table, threads_label
 from timing import OURS, Call, seconds_per_call
 from torch.nn import functional as F

@@ -9,13 +9,16 @@ import nonlin as nl
 import numpy as np
 import onnxruntime
 import torch
+import torch._inductor.config
 from onnx import helper, numpy_helper
 from onnxruntime.capi import onnxruntime_pybind11_state as onnx_errors
+from openvino_peer import openvino_call
 from timing import Call
 
 Function = Callable[..., Any]
+COMPILED = "torch.compile"
 #: What ONNX Runtime raises for a type that an operator, or its binding, does not have.
-ONNX_REFUSALS = (
+_ORT_REFUSALS = (
     onnx_errors.NotImplemented,
     onnx_errors.InvalidGraph,
     onnx_errors.Fail,
@@ -25,6 +28,8 @@ ONNX_REFUSALS = (
 # Handing a call to another thread only adds latency when we wait for it at once.
 jax.config.update("jax_cpu_enable_async_dispatch", False)
 onnxruntime.set_default_logger_severity(4)
+# A pool of compiler processes would start up while something is being timed.
+torch._inductor.config.compile_threads = 1
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class OnnxNode:
     constants: tuple[float, ...] = ()
     domain: str = ""
     opset: int = 21
+    is_in_openvino: bool = True
 
 
 def jax_call(function: Function, *arrays: Any) -> Call:
@@ -56,7 +62,31 @@ def torch_autograd_call(function: Function, dy: Any, x: Any) -> Call:
     return lambda: torch.autograd.grad(y, leaf, gradient, retain_graph=True)[0]
 
 
-def onnx_call(node: OnnxNode, x: Any, threads: int) -> Call:
+def compiled_call(function: Function, *arrays: Any, dynamic: bool = False) -> Call:
+    """This forgets the functions that were compiled before, whose guards would slow a call down."""
+    torch.compiler.reset()
+    return torch_call(torch.compile(function, fullgraph=True, dynamic=dynamic), *arrays)
+
+
+def torch_vjp(function: Function) -> Function:
+    """The backward as a function of (dy, x), for the compiler."""
+    return lambda dy, x: torch.func.vjp(function, x)[1](dy)[0]
+
+
+def onnx_calls(node: OnnxNode, x: Any, threads: int) -> dict[str, Call]:
+    """For those of the two runtimes that have this operator, type and layout."""
+    model, calls = _onnx_model(node, x), {}
+    try:
+        calls["ort"] = _ort_call(model, x, threads)
+    except _ORT_REFUSALS:
+        if x.dtype == np.float32:
+            raise
+    if node.is_in_openvino and x.dtype == np.float32 and x.flags.c_contiguous:
+        calls["openvino"] = openvino_call(model, x, threads)
+    return calls
+
+
+def _onnx_model(node: OnnxNode, x: Any) -> bytes:
     constants = [
         numpy_helper.from_array(np.array(value, x.dtype), f"constant{i}")
         for i, value in enumerate(node.constants)
@@ -73,9 +103,13 @@ def onnx_call(node: OnnxNode, x: Any, threads: int) -> Call:
         ],
         ir_version=10,
     )
+    return bytes(model.SerializeToString())
+
+
+def _ort_call(model: bytes, x: Any, threads: int) -> Call:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    session = onnxruntime.InferenceSession(model, options)
     outputs, feed = ["y"], {"x": x}
     session.run(outputs, feed)
     return lambda: session.run(outputs, feed)[0]

@@ -140,7 +140,7 @@ def machine() -> str:
     if "cpu family" in fields:
         cpu += f" (family {fields['cpu family']}, model {fields['model']})"
     peers = ", ".join(
-        f"{p} {version(p)}" for p in ("torch", "jax", "onnxruntime", "numpy", "scipy")
+        f"{p} {version(p)}" for p in ("torch", "jax", "onnxruntime", "openvino", "numpy", "scipy")
     )
     return f"{cpu}, {nl.info()['isa']}, Python {platform.python_version()}, {peers}."
 

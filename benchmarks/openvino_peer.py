@@ -1,0 +1,36 @@
+"""OpenVINO's runtime, without the rest of its package."""
+
+import functools
+import sys
+from importlib import import_module
+from typing import Any
+
+from timing import Call
+
+#: Importing the converter sends a report of usage. The package does without it if that fails.
+_KEPT_OUT = ("openvino.tools.ovc", "openvino_telemetry")
+
+
+@functools.cache
+def _runtime() -> tuple[Any, Any]:
+    blocked: dict[str, Any] = dict.fromkeys(_KEPT_OUT)
+    sys.modules.update(blocked)
+    openvino = import_module("openvino")
+    return openvino, openvino.Core()
+
+
+def openvino_call(onnx_model: bytes, x: Any, threads: int) -> Call:
+    """Reads x where it lies, and writes each result into the same memory."""
+    openvino, core = _runtime()
+    settings = {
+        # It would otherwise compute in bfloat16 where the CPU can.
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_HYPER_THREADING": True,
+        "ENABLE_CPU_PINNING": False,
+    }
+    model = core.compile_model(core.read_model(onnx_model), "CPU", settings)
+    request = model.create_infer_request()
+    request.set_input_tensor(openvino.Tensor(x, shared_memory=True))
+    return lambda: request.infer(share_outputs=True)[0]
