@@ -6,6 +6,7 @@ import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
+from typing import Any
 
 import chart
 import nonlin as nl
@@ -20,9 +21,14 @@ SUITES = {
     "layers": "layers",
     "activations": "activations",
     "paths": "paths",
+    "cliffs": "cliffs",
     "scaling": "scaling",
     "gpu": "on_gpu",
 }
+#: The options that narrow a suite down, and the suites that take them.
+FILTERS = {"sizes": ("activations", "paths"), "match": ("cliffs",)}
+#: The suites that run with only one of the numbers of threads.
+THREADS = {"cliffs": slice(1), "gpu": slice(-1, None)}
 #: ONNX Runtime has no such setting.
 PEERS_ON_AVX2 = {
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -33,17 +39,16 @@ PEERS_ON_AVX2 = {
 }
 
 
-def measure(suite: str, names: list[str], sizes: list[int] | None, threads: int) -> list[Cell]:
+def measure(suite: str, names: list[str], filters: dict[str, Any], threads: int) -> list[Cell]:
     """Runs in a process of its own, since JAX and NumPy take their threads from the affinity."""
     nl.set_num_threads(threads)
     torch.set_num_threads(threads)
-    options = {"sizes": sizes} if sizes and suite in ("activations", "paths") else {}
+    options = {name: value for name, value in filters.items() if value and suite in FILTERS[name]}
     measured = import_module(SUITES[suite]).cells(names, threads, **options)
     cells = []
     for cell in measured:
-        print(
-            f"{cell.table}, {cell.row}, {cell.size} x{threads}: {cell.ratio:.2f}", file=sys.stderr
-        )
+        outcome = f"{cell.ratio:.2f} {cell.fastest_peer}" if cell.seconds else "not timed"
+        print(f"{cell.table}, {cell.row}, {cell.size} x{threads}: {outcome}", file=sys.stderr)
         cells.append(cell)
     return cells
 
@@ -53,6 +58,7 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)} (default: all but gpu)")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="some functions or models")
     parser.add_argument("--sizes", nargs="+", type=int, help="for activations and paths")
+    parser.add_argument("--match", metavar="REGEX", help="for cliffs, such as 'backward.*float16'")
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, nl.get_num_threads()}))
     parser.add_argument("--publish", action="store_true", help="rewrite the figures in docs/")
     options = parser.parse_args()
@@ -65,7 +71,8 @@ def main() -> None:
     }
     if unknown := set(options.only or ()).difference(*(m.NAMES for m in modules.values())):
         parser.error(f"no such name in these suites: {', '.join(sorted(unknown))}")
-    if options.publish and (options.only or options.sizes):
+    filters = {name: getattr(options, name) for name in FILTERS}
+    if options.publish and (options.only or any(filters.values())):
         parser.error("only whole suites can be published")
 
     if nl.info()["isa"] == "avx2":
@@ -75,10 +82,12 @@ def main() -> None:
         if not (names := [name for name in module.NAMES if name in (options.only or [name])]):
             continue
         cells = []
-        for threads in options.threads[-1:] if suite == "gpu" else options.threads:
+        for threads in options.threads[THREADS.get(suite, slice(None))]:
             os.sched_setaffinity(0, cpus[-threads:])
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
-                cells += worker.submit(measure, suite, names, options.sizes, threads).result()
+                cells += worker.submit(measure, suite, names, filters, threads).result()
+        if not cells:
+            parser.error(f"no case of {suite} matches")
         report = module.report(cells)
         print(report, flush=True)
         if options.publish:
