@@ -163,6 +163,20 @@ def constants_source() -> str:
     return "".join(constant_source(*constant) for constant in constants)
 
 
+def inverse_pi_source() -> str:
+    words = 20  # Enough for a window of 192 bits at the largest double.
+    with mp.workprec(64 * (words + 1)):
+        bits = int(mp.ldexp(1 / mp.pi, 64 * (words - 1)))
+    listed = ", ".join(f"{bits >> 64 * i & (2**64 - 1):#018x}" for i in reversed(range(words)))
+    return f"""
+/// 1 / pi in base 2^64, from its integer part on.
+NL_INLINE uint64_t inverse_pi_word(unsigned index) {{
+  static constexpr uint64_t kWords[] = {{{listed}}};
+  return kWords[index];
+}}
+"""
+
+
 def main() -> None:
     HEADER.write_text(f"""// Written by tools/fit_coefficients.py. Do not edit.
 #pragma once
@@ -179,7 +193,7 @@ template <class V> inline constexpr double kMillsCentre =
 /// Past this the normal density and its tail are zero. The fit of mills_remainder ends here.
 template <class V> inline constexpr double kNormalLimit =
     V::is_single ? {NORMAL_LIMIT[SINGLE]} : {NORMAL_LIMIT[DOUBLE]};
-{constants_source()}{"".join(map(polynomial_source, POLYNOMIALS))}
+{constants_source()}{inverse_pi_source()}{"".join(map(polynomial_source, POLYNOMIALS))}
 }}  // namespace nonlin::NL_ISA
 """)
 

@@ -39,8 +39,8 @@ struct Exponential {
 
   /// e^r.
   NL_INLINE V mantissa() const { return fma(fma(remainder, r, 1), r, 1); }
-  /// e^r - 1.
-  NL_INLINE V excess() const { return fma(r * r, remainder, r); }
+  /// e^r - 1, without r^2, which may underflow.
+  NL_INLINE V excess() const { return fma(r * remainder, r, r); }
 
   NL_INLINE Scaled<V> scaled() const { return {mantissa(), n}; }
   /// factor e^t, with one rounding less than a product.

@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "math/coefficients.h"
+#include "math/negligible.h"
 #include "math/scaled.h"
 #include "math/wide.h"
 
@@ -27,12 +28,13 @@ NL_INLINE V log1p(V x) {
   return log_abs(sum) + (x - (sum - 1)) / sum;
 }
 
-/// 1 - log(1 + f) / f for 0 <= f <= 1. In this form a tiny f keeps its scale to itself.
+/// 1 - log(1 + f) / f for 0 <= f <= 1, to take from 1. In this form a tiny f keeps its scale to
+/// itself.
 template <class V>
 NL_INLINE V log1p_shortfall(V f) {
   V inverse = 1 / (2 + f);
   V s = f * inverse;
-  V z = s * s;
+  V z = square_beside_one(s);
   return fma(-(z * inverse), log1p_remainder(z), s);
 }
 

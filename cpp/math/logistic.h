@@ -47,9 +47,9 @@ struct Logistic {
     return {-t, tail, tail.scaled().value()};
   }
 
-  /// From e^-|t|, which does not tell the distance.
+  /// From e^-|t|, which does not tell the distance. Only for the derivatives.
   static NL_INLINE Logistic of(const Exponential<V>& tail) {
-    return {V::nan, tail, tail.scaled().value()};
+    return {V::nan, tail, tail.scaled().beside_one()};
   }
 
   /// At t = gain x. The results need Scaled::saturated().
@@ -85,7 +85,7 @@ struct Logistic {
 /// and is exactly 1 there.
 template <class V>
 NL_INLINE Scaled<V> logistic_of(const Exponential<V>& u) {
-  return {u.mantissa() / (1 + u.scaled().value()), u.n};
+  return {u.mantissa() / (1 + u.scaled().beside_one()), u.n};
 }
 
 template <class V>

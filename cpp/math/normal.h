@@ -2,6 +2,7 @@
 #pragma once
 
 #include "math/exp.h"
+#include "math/negligible.h"
 
 namespace nonlin::NL_ISA {
 
@@ -19,7 +20,13 @@ struct NormalTail {
       : a(clamp_high_tail(abs(x), kNormalLimit<V>)),
         minus_half_a(-0.5 * a),
         divisor(inverse_mills(a)),
-        bell(exponential_of_product(a, minus_half_a)) {}
+        bell(bell_of(a, minus_half_a)) {}
+
+  /// As exponential_of_product(), but the product of a tiny a does not underflow.
+  static NL_INLINE Exponential<V> bell_of(V a, V minus_half_a) {
+    V n = nearest_multiple_of_ln2(fma(a, minus_half_a, -kNegligible<V>));
+    return {n, fma(n, -kLn2Low<V>, fma(a, minus_half_a, fma(n, -kLn2High<V>, -kNegligible<V>)))};
+  }
 
   /// The asymptote is exact, so the polynomial's rounding errors fade.
   static NL_INLINE V inverse_mills(V a) {

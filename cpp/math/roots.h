@@ -18,10 +18,13 @@ NL_INLINE V quick_sqrt(V x) {
     };
     refine();
     if constexpr (!V::is_single) refine();
-    root = fma(fma(-root, root, x), half_inverse, root);
+    const auto corrected = [&](V guess, V square) NL_LAMBDA {
+      return fma(fma(-guess, guess, square), half_inverse, guess);
+    };
     // Below this the residual underflows. Zero and infinity have made a NaN.
     auto usual = root > (V::is_single ? 0x1p-38 : 0x1p-450);
-    return __builtin_expect(all(usual), true) ? root : select(usual, root, sqrt(x));
+    if (__builtin_expect(all(usual), true)) return corrected(root, x);
+    return select(usual, corrected(select(usual, root, 0), select(usual, x, 0)), sqrt(x));
   } else {
     return sqrt(x);
   }

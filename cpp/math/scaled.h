@@ -58,6 +58,22 @@ struct Scaled {
     }
   }
 
+  /// The same, for a term that is added to 1 or so.
+  NL_INLINE V beside_one() const { return ldexp(mantissa, clamp_low_tail(exponent, -100)); }
+
+  /// The same bits as value(), for an exponent up to 100, where everyday inputs give subnormal
+  /// results. It rounds those by an addition, which unlike a product is not slow on Intel's cores.
+  NL_INLINE V tail_value() const {
+    if constexpr (V::is_moderate || V::size == 1) {
+      return value();
+    } else {
+      V in_smallest_normals = abs(ldexp(mantissa, exponent + (V::max_exponent - 1)));
+      auto is_subnormal = in_smallest_normals < 1;
+      return select(is_subnormal, flip_sign(bits_sub(in_smallest_normals + 1, 1), mantissa),
+                    ldexp(mantissa, select(is_subnormal, 0, exponent)));
+    }
+  }
+
   /// For any exponent, and a mantissa that is far from overflow and underflow.
   NL_INLINE V saturated() const {
     if constexpr (V::has_exponent_instructions) {
@@ -73,6 +89,9 @@ struct Scaled {
     return mantissa.native_ldexp_unless_below(exponent, t, low);
   }
 
+  friend NL_INLINE Scaled select(MaskOf<V> m, Scaled yes, Scaled no) {
+    return {select(m, yes.mantissa, no.mantissa), select(m, yes.exponent, no.exponent)};
+  }
   friend NL_INLINE Scaled operator*(Scaled a, V b) { return {a.mantissa * b, a.exponent}; }
   friend NL_INLINE Scaled operator*(Scaled a, Scaled b) {
     return {a.mantissa * b.mantissa, a.exponent + b.exponent};

@@ -1,11 +1,11 @@
 // Circular functions and their inverses.
 #pragma once
 
-#include <math.h>
-
 #include <numbers>
 
 #include "math/coefficients.h"
+#include "math/negligible.h"
+#include "math/payne_hanek.h"
 #include "math/scaled.h"
 
 namespace nonlin::NL_ISA {
@@ -14,55 +14,69 @@ namespace nonlin::NL_ISA {
 template <class V>
 inline constexpr double kTrigLimit = V::is_single ? 0x1p17 : 0x1p30;
 
-/// `result`, with libm's answer in the lanes that are past kTrigLimit, and only in those.
+/// x + x^3 remainder, without x^3, which may underflow.
+template <class V>
+NL_INLINE V odd_series(V x, V square, V remainder) {
+  return fma(x, square * remainder, x);
+}
+
+/// As reduced_angle(), for a float up to the kTrigLimit of doubles. A loop of it is vectorized.
+template <bool kCosine>
+NL_INLINE float reduced_in_double(double a) {
+  using Double = Vec<double>;
+  constexpr double kPhase = kCosine ? 0.5 : 0;
+  const double shifted = __builtin_fma(a, std::numbers::inv_pi, kPhase) + kRoundingShift<Double>;
+  const double turns = (shifted - kRoundingShift<Double>)-kPhase;
+  const double r =
+      __builtin_fma(turns, -kPiMiddle<Double>, __builtin_fma(turns, -kPiHigh<Double>, a));
+  const uint64_t sign = __builtin_bit_cast(uint64_t, shifted) << 63;
+  return float(__builtin_bit_cast(double, __builtin_bit_cast(uint64_t, r) ^ sign));
+}
+
+/// `r`, with the reduced `a` in the lanes where that is past kTrigLimit, and only in those.
 template <bool kCosine, class V>
-NL_INLINE V with_huge_lanes(V result, V x) {
-  if (__builtin_expect(any(abs(x) > kTrigLimit<V>), false)) {
-    typename V::Scalar inputs[V::size], results[V::size];
-    x.store(inputs);
-    result.store(results);
-    for (int i = 0; i < V::size; ++i) {
-      if (inputs[i] > kTrigLimit<V> || inputs[i] < -kTrigLimit<V>) {
-        if constexpr (V::is_single) {
-          results[i] = kCosine ? ::cosf(inputs[i]) : ::sinf(inputs[i]);
-        } else {
-          results[i] = kCosine ? ::cos(inputs[i]) : ::sin(inputs[i]);
-        }
-      }
-    }
-    return V::load(results);
+NL_INLINE V with_huge_lanes(V r, V a) {
+  if (__builtin_expect(!any(a > kTrigLimit<V>), true)) return r;
+  typename V::Scalar angles[V::size], reduced[V::size];
+  a.store(angles);
+  if constexpr (V::is_single) {
+    a.store(reduced);
+    for (float& angle : reduced) angle = reduced_in_double<kCosine>(angle);
+    r = select(a > kTrigLimit<V>, V::load(reduced), r);
+    if (!any(a > kTrigLimit<Vec<double>>)) return r;
   }
-  return result;
+  r.store(reduced);
+  for (int i = 0; i < V::size; ++i) {
+    if (angles[i] > kTrigLimit<Vec<double>> && angles[i] <= V::largest) {
+      reduced[i] = reduced_angle<kCosine>(angles[i]);
+    }
+  }
+  return V::load(reduced);
 }
 
-/// sin(a - turns pi), where that argument is within pi / 2 of zero.
-template <class V>
-NL_INLINE V reduced_sin(V a, V turns) {
+/// sin(a) or cos(a), from the nearest zero: `turns` times pi. `shifted` has the parity that gives
+/// the slope there, in its lowest bit.
+template <bool kCosine, class V>
+NL_INLINE V sine_from_zero(V a, V turns, V shifted) {
   V r = fma(turns, -kPiLow<V>, fma(turns, -kPiMiddle<V>, fma(turns, -kPiHigh<V>, a)));
-  V z = r * r;
-  return clamp(fma(r * z, sin_remainder(z), r), -1, 1);
-}
-
-/// The lowest bit of an integer that kRoundingShift has rounded, as a sign.
-template <class V>
-NL_INLINE V parity_sign(V shifted) {
-  return bits_left(shifted, 8 * sizeof(typename V::Scalar) - 1);
+  V sign = bits_left(shifted, 8 * sizeof(typename V::Scalar) - 1);
+  r = with_huge_lanes<kCosine>(bits_xor(r, sign), a);
+  V z = square_beside_one(r);
+  return clamp(odd_series(r, z, sin_remainder(z)), -1, 1);
 }
 
 template <class V>
 NL_INLINE V sin(V x) {
   V a = abs(x);
   V shifted = fma(a, std::numbers::inv_pi, kRoundingShift<V>);
-  V sine = reduced_sin(a, shifted - kRoundingShift<V>);
-  return with_huge_lanes<false>(flip_sign(bits_xor(sine, parity_sign(shifted)), x), x);
+  return flip_sign(sine_from_zero<false>(a, shifted - kRoundingShift<V>, shifted), x);
 }
 
 template <class V>
 NL_INLINE V cos(V x) {
   V a = abs(x);
   V shifted = fma(a, std::numbers::inv_pi, 0.5) + kRoundingShift<V>;
-  V sine = reduced_sin(a, (shifted - kRoundingShift<V>)-0.5);
-  return with_huge_lanes<true>(bits_xor(sine, parity_sign(shifted)), x);
+  return sine_from_zero<true>(a, (shifted - kRoundingShift<V>)-0.5, shifted);
 }
 
 /// Up to |x| = 1/2, `angle` is asin|x|. Past that it is acos|x| / 2.
@@ -73,9 +87,9 @@ struct ArcSine {
 
   NL_INLINE explicit ArcSine(V x) : near_zero(abs(x) <= 0.5) {
     V a = abs(x);
-    V z = min(a * a, fma(a, -0.5, 0.5));
+    V z = min(square_beside_one(a), fma(a, -0.5, 0.5));
     V sine = select(near_zero, a, sqrt(z));
-    angle = fma(sine * z, asin_remainder(z), sine);
+    angle = odd_series(sine, z, asin_remainder(z));
   }
 };
 
@@ -97,8 +111,8 @@ template <class V>
 NL_INLINE V atan(V x) {
   V a = abs(x);
   V t = min(a, 1 / a);
-  V z = t * t;
-  V angle = fma(t * z, atan_remainder(z), t);
+  V z = square_beside_one(t);
+  V angle = odd_series(t, z, atan_remainder(z));
   return flip_sign(select(a > 1, kPiHigh<V> / 2 - angle, angle), x);
 }
 

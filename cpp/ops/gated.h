@@ -17,16 +17,16 @@ NL_INLINE V mirrored(MaskOf<V> negative, V on_negative_side) {
 }
 
 /// x g(x) for such a gate, which is fitted on the negative side.
-template <const auto& kGate, class V, class General>
+template <const auto& kGate, int kZero = 0, class V, class General>
 NL_INLINE V gated_value(V x, General general) {
-  return fitted_or<kGate>(
+  return fitted_or<kGate, kZero>(
       x, minus_abs(x), [&](V t, V gate) NL_LAMBDA { return fma(t, gate, max(x, -0.0)); }, general);
 }
 
 /// Its derivative. `general` is that at -|x|.
-template <const auto& kSlope, class V, class General>
+template <const auto& kSlope, int kZero = 0, class V, class General>
 NL_INLINE V gated_slope(V x, General general) {
-  return mirrored(x < 0, fitted_or<kSlope>(
+  return mirrored(x < 0, fitted_or<kSlope, kZero>(
                              x, minus_abs(x), [](V, V slope) NL_LAMBDA { return slope; }, general));
 }
 
@@ -48,15 +48,15 @@ template <class V>
 struct Gelu {
   static constexpr bool handles_nan = true;
   NL_INLINE V value(V x) const {
-    return gated_value<kGeluGate>(x, [&] NL_LAMBDA {
+    return gated_value<kGeluGate, -int(kNormalLimit<V>)>(x, [&] NL_LAMBDA {
       NormalTail<V> tail(x);
-      return max(x, -0.0) + tail.bell.times(tail.minus_half_a / tail.divisor).value();
+      return max(x, -0.0) + tail.bell.times(tail.minus_half_a / tail.divisor).tail_value();
     });
   }
   NL_INLINE V first(V x) const {
-    return gated_slope<kGeluSlope>(x, [&] NL_LAMBDA {
+    return gated_slope<kGeluSlope, -int(kNormalLimit<V>)>(x, [&] NL_LAMBDA {
       NormalTail<V> tail(x);
-      return tail.bell.times(fma(tail.a, -kNormalPeak<V>, 0.5 / tail.divisor)).value();
+      return tail.bell.times(fma(tail.a, -kNormalPeak<V>, 0.5 / tail.divisor)).tail_value();
     });
   }
   NL_INLINE V second(V x) const {
@@ -78,15 +78,15 @@ struct GeluTanh {
                           kGateIsOne = V::is_single ? 5.5 : 7.5;
 
   NL_INLINE V value(V x) const {
-    return gated_value<kGeluTanhGate>(x, [&] NL_LAMBDA {
+    return gated_value<kGeluTanhGate, int(kGateIsZero)>(x, [&] NL_LAMBDA {
       V above = clamp_low_tail(x, kGateIsZero);
-      return (logistic_of(exp_of_t(min(above, kGateIsOne))) * above).value();
+      return (logistic_of(exp_of_t(min(above, kGateIsOne))) * above).tail_value();
     });
   }
   NL_INLINE V first(V x) const {
-    return gated_slope<kGeluTanhSlope>(x, [&] NL_LAMBDA {
+    return gated_slope<kGeluTanhSlope, int(kGateIsZero)>(x, [&] NL_LAMBDA {
       V a = clamp_high_tail(abs(x), -kGateIsZero);
-      return logistic_gate_slope(a * rate(a), Logistic<V>::of(exp_of_t(-a))).value();
+      return logistic_gate_slope(a * rate(a), Logistic<V>::of(exp_of_t(-a))).tail_value();
     });
   }
   NL_INLINE V second(V x) const {
@@ -99,6 +99,7 @@ struct GeluTanh {
 
   /// t is never rounded, since its error would grow |t| times in the tail.
   static NL_INLINE Exponential<V> exp_of_t(V x) {
+    x = x + kNegligible<V>;  // Or the low parts of a tiny one's products would underflow.
     Wide<V> z = exact_product(x, x);
     V high = fma(z.high, kGeluCubicHigh<V>, kGeluLinearHigh<V>);
     V rounding = fma(z.high, kGeluCubicHigh<V>, kGeluLinearHigh<V> - high);
@@ -107,7 +108,7 @@ struct GeluTanh {
     return exponential(Wide<V>{high, low} * x);
   }
   /// t'.
-  static NL_INLINE V rate(V x) { return fma(x * x, 3 * kCubic, kLinear); }
+  static NL_INLINE V rate(V x) { return fma(square_beside_one(x), 3 * kCubic, kLinear); }
 };
 
 /// swish with beta = 1.
@@ -188,7 +189,7 @@ struct Mish {
     V e = logistic.e;
     auto negative = x < 0;
     // The gate is e or 1, less a share of at most 0.4 whose errors count for less.
-    V part = fma(e, e, select(negative, e, 0));
+    V part = fma(e, e, select(negative, e, kNegligible<V>));
     V share = part / (part + (e + select(negative, V(2), 0.5)));
     V lead = select(negative, logistic.tail.times(-logistic.distance).value(), x);
     return fma(-clamp_high_tail(lead, V::largest), share, lead);
@@ -196,7 +197,7 @@ struct Mish {
   static NL_INLINE V general_first(V x) {
     V t = min(clamp_low_tail(x, -kExpLimit<V>), kNegligibleExp<V> + 2);
     Exponential<V> growth = exponential(t);
-    V u = growth.scaled().value();
+    V u = growth.scaled().beside_one();
     V divisor = fma(u, u + 2, 2);
     V sum = fma(fma(t, u, t) / divisor, 4, u + 2);
     return Scaled<V>{growth.mantissa() * sum / divisor, growth.n}.value();

@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cfenv>
 #include <numeric>
 
 #include "support.h"
@@ -59,6 +60,28 @@ TEST_P(Elementwise, DerivativesAgreeWithFiniteDifferences) {
           << "at " << x[i];
     }
   });
+}
+
+/// Whether the kernel alone, outside the loop that restores the flags, raises that for an
+/// underflow.
+template <class T>
+bool underflows(const char* name, T x) {
+  const std::vector<T> inputs(cpu::kStep, x);
+  std::vector<T> out(cpu::kStep);
+  const auto& passes = cpu::selected_kernels().elementwise.ops[op_index(name)].passes;
+  std::feclearexcept(FE_UNDERFLOW);
+  passes[int(cpu::kTypeOf<T>)][int(Pass::forward)](
+      {}, {{inputs.data()}, out.data(), cpu::kStep, false, false});
+  return std::fetestexcept(FE_UNDERFLOW);
+}
+
+// Each operation that underflows takes Intel's cores some 150 cycles.
+TEST_P(Elementwise, TinyInputsMakeNoSubnormalIntermediate) {
+  EXPECT_TRUE(underflows("square", 1e-20f));
+  for (const char* name : {"sin", "cos", "asin", "acos", "atan", "tanh", "gelu", "gelu_tanh"}) {
+    for (float x : {1e-10f, 1e-14f, 1e-20f}) EXPECT_FALSE(underflows(name, x)) << name << " " << x;
+    for (double x : {1e-20, 1e-105, 1e-160}) EXPECT_FALSE(underflows(name, x)) << name << " " << x;
+  }
 }
 
 TEST_P(Elementwise, ReadsNothingPastTheEnd) {
