@@ -101,7 +101,7 @@ bool run_if_thin(const MatmulCall& call) {
   const Elements out(call.out);
   if (m <= n) {
     const Matrix<T> b(call.b);
-    if (!has_few_rows(m, k, b.is_transposed)) return false;
+    if (!is_thin(m, n, k, b.is_transposed)) return false;
     run_thin(call.a, b, [&](Slice columns, const T* values, T*) {
       for (int64_t row = 0; row < m; ++row) {
         out.write(row * n + columns.first, columns.count, values + row * columns.count);
@@ -109,7 +109,7 @@ bool run_if_thin(const MatmulCall& call) {
     });
   } else {
     const Matrix<T> a{Transposed(call.a)};
-    if (!has_few_rows(n, k, a.is_transposed)) return false;
+    if (!is_thin(n, m, k, a.is_transposed)) return false;
     run_thin(Transposed(call.b), a, [&](Slice rows, const T* values, T* spare) {
       for (int64_t row = 0; row < rows.count; ++row) {
         for (int64_t i = 0; i < n; ++i) spare[row * n + i] = values[i * rows.count + row];

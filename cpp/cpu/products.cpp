@@ -14,9 +14,9 @@ bool has_thin_kernels() { return selected_kernels().products.float32.dot_rows; }
 
 }  // namespace
 
-bool has_few_rows(int64_t m, int64_t k, bool b_is_transposed) {
-  return has_thin_kernels() && 0 < m && m <= kMostThinRows &&
-         k >= (b_is_transposed ? kShortestRow : 1);
+bool is_thin(int64_t m, int64_t n, int64_t k, bool b_is_transposed) {
+  return has_thin_kernels() && 0 < m && m <= kMostThinRows && k > 0 &&
+         (b_is_transposed ? k : n) >= kShortestRow;
 }
 
 template <class T>
@@ -34,11 +34,10 @@ void multiply_thin(int64_t m, int64_t n, int64_t k, Factor<T> a, Factor<T> b, T*
 template <class T>
 void multiply(int64_t m, int64_t n, int64_t k, Factor<T> a, Factor<T> b, T* c, bool add,
               int64_t c_pitch) {
-  const bool has_short_sums = has_thin_kernels() && 0 < k && k <= kCombinedRows;
-  const bool is_thin = b.transposed
-                           ? !a.transposed && has_few_rows(m, k, true)
-                           : n >= kShortestRow && (has_short_sums || has_few_rows(m, k, false));
-  (is_thin ? multiply_thin<T> : multiply_by_blas<T>)(m, n, k, a, b, c, add, c_pitch);
+  // With short sums, any number of rows will do.
+  const int64_t rows = !b.transposed && k <= kCombinedRows ? std::min<int64_t>(m, 1) : m;
+  const bool is_ours = !(a.transposed && b.transposed) && is_thin(rows, n, k, b.transposed);
+  (is_ours ? multiply_thin<T> : multiply_by_blas<T>)(m, n, k, a, b, c, add, c_pitch);
 }
 
 template void multiply_thin(int64_t, int64_t, int64_t, Factor<float>, Factor<float>, float*, bool,

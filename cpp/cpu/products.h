@@ -5,10 +5,10 @@
 
 namespace nonlin::cpu {
 
-/// Whether a product with m rows and sums of k terms is faster without BLAS.
-bool has_few_rows(int64_t m, int64_t k, bool b_is_transposed);
+/// Whether a product with m rows, n columns and sums of k terms is faster without BLAS.
+bool is_thin(int64_t m, int64_t n, int64_t k, bool b_is_transposed);
 
-/// As multiply(), where has_few_rows(). An element's bits then do not depend on n. If b is
+/// As multiply(), where is_thin(). An element's bits then do not depend on n. If b is
 /// transposed, a must not be.
 template <class T>
 void multiply_thin(int64_t m, int64_t n, int64_t k, Factor<T> a, Factor<T> b, T* c, bool add,

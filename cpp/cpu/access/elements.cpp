@@ -15,6 +15,14 @@ uint16_t swap_bytes(uint16_t word) { return __builtin_bswap16(word); }
 uint32_t swap_bytes(uint32_t word) { return __builtin_bswap32(word); }
 uint64_t swap_bytes(uint64_t word) { return __builtin_bswap64(word); }
 
+/// Whether so many bytes take less time to copy than a call of memcpy does.
+bool is_short_run(int64_t bytes) { return 16 <= bytes && bytes <= 64; }
+
+void copy_short_run(const char* from, char* to, int64_t bytes) {
+  const int64_t last = bytes - 16, near = std::min<int64_t>(16, last);
+  for (int64_t at : {int64_t{0}, near, last - near, last}) std::memcpy(to + at, from + at, 16);
+}
+
 template <class Word, bool kSwap>
 void copy_words(const char* from, int64_t from_stride, char* to, int64_t to_stride, int64_t count) {
   if (!kSwap && to_stride == sizeof(Word)) {
@@ -164,6 +172,16 @@ void Elements::for_each_row(int64_t first, int64_t count, CopyRow copy_row) cons
     copy_row(data_ + offset, done * item_size(dtype_), length);
     done += length;
     if (done == count) return;
+    // Whole rows along the second axis, in a loop that keeps its counts in registers.
+    const int64_t whole = shape_[0], step = strides_[1], size = item_size(dtype_);
+    char* row = data_ + offset - position[0] * strides_[0];
+    int64_t more = 0;
+    for (const int64_t most = shape_[1] - position[1] - 1; more < most && done + whole < count;
+         ++more, done += whole) {
+      copy_row(row += step, done * size, whole);
+    }
+    position[1] += more;
+    offset += more * step;
     for (int axis = 0;; ++axis) {
       offset += strides_[axis + 1] - position[axis] * strides_[axis];
       position[axis] = 0;
@@ -175,16 +193,22 @@ void Elements::for_each_row(int64_t first, int64_t count, CopyRow copy_row) cons
 void Elements::gather(void* to, int64_t first, int64_t count) const {
   const int size = item_size(dtype_);
   const auto copy = word_copier(size, byte_swapped_);
-  for_each_row(first, count, [&](const char* row, int64_t packed, int64_t length) {
-    copy(row, strides_[0], static_cast<char*>(to) + packed, size, length);
+  const bool is_packed = is_packed_;
+  for_each_row(first, count, [=, this](const char* row, int64_t packed, int64_t length) {
+    char* const target = static_cast<char*>(to) + packed;
+    if (is_packed && is_short_run(length * size)) return copy_short_run(row, target, length * size);
+    copy(row, strides_[0], target, size, length);
   });
 }
 
 void Elements::scatter(const void* from, int64_t first, int64_t count) const {
   const int size = item_size(dtype_);
   const auto copy = word_copier(size, byte_swapped_);
-  for_each_row(first, count, [&](char* row, int64_t packed, int64_t length) {
-    copy(static_cast<const char*>(from) + packed, size, row, strides_[0], length);
+  const bool is_packed = is_packed_;
+  for_each_row(first, count, [=, this](char* row, int64_t packed, int64_t length) {
+    const char* const source = static_cast<const char*>(from) + packed;
+    if (is_packed && is_short_run(length * size)) return copy_short_run(source, row, length * size);
+    copy(source, size, row, strides_[0], length);
   });
 }
 

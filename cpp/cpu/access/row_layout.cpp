@@ -53,11 +53,12 @@ int first_inner_axis(const ArrayView& view, int first_row_axis, int64_t step) {
 int64_t rows_side_by_side(const ArrayView& view, int first_row_axis, int64_t step) {
   int64_t count = 1;
   bool has_room = false;
+  const int64_t room = step / item_size(view.dtype);
   for (int axis = 0; axis < first_row_axis; ++axis) {
     const int64_t stride = std::abs(view.strides[axis]);
     if (stride == 0 || stride >= step) continue;
     count *= view.shape[axis];
-    has_room |= step / stride >= kMinColumns;
+    has_room = room >= kMinColumns;
   }
   return has_room ? count : 0;
 }

@@ -34,7 +34,9 @@ class RowLoop {
         kernel_(kernel),
         params_(params),
         keeps_(kernel.keeps && arrays.out && layout.blocks == 1),
-        pitch_(round_up(layout.group_rows, layout.kind == TileKind::rows ? 1 : kStep)),
+        pitch_(
+            round_up(layout.group_rows,
+                     layout.group_rows < kStep / 4 && layout.kind == TileKind::rows ? 1 : kStep)),
         stride_(buffer_stride()),
         parts_(int(std::min<int64_t>(part_count(layout.rows * layout.length, kMinPerThread),
                                      std::max<int64_t>(layout.groups * layout.blocks, 1)))),
@@ -76,7 +78,7 @@ class RowLoop {
  private:
   static constexpr int64_t kMinPerThread = 16384;
   /// No instruction set bundles longer rows.
-  static constexpr int64_t kShortRow = 128;
+  static constexpr int64_t kShortRow = 192;
   enum Buffer { kX, kOther, kWeights, kKept, kOut, kPacked, kBuffers };
 
   template <class Visit>

@@ -5,12 +5,17 @@
 namespace nonlin::NL_ISA {
 namespace {
 
+constexpr int kAhead = 4096;
+
 template <int kFromSize, int kToSize, class Convert>
 NL_INLINE void convert_all(const void* from, void* to, int64_t count, Convert convert) {
   const char* source = static_cast<const char*>(from);
   char* target = static_cast<char*>(to);
 #pragma GCC unroll 4
   for (; count >= Floats::size; count -= Floats::size) {
+    // The 16-bit side is the array, of which the next piece comes after some arithmetic.
+    __builtin_prefetch(
+        reinterpret_cast<void*>(uintptr_t(kFromSize == 2 ? source : target) + kAhead));
     convert(source, target);
     source += Floats::size * kFromSize;
     target += Floats::size * kToSize;

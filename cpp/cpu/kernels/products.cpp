@@ -17,10 +17,9 @@ NL_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 /// Holds a piece of each row of b in registers, while the rows of c pass by.
 template <class T, int... kRow>
 NL_INLINE void combine(ThinProduct<T> p, std::integer_sequence<int, kRow...>) {
-  for_each_place<Vec<T, kRegisterSets<T>>>(p.n, [&](auto at) NL_LAMBDA {
+  for_each_place<Vec<T, 2 * kRegisterSets<T> - 1>>(p.n, [&](auto at) NL_LAMBDA {
     using V = typename decltype(at)::Vector;
     V rows[] = {at.load(p.b + kRow * p.b_pitch)...};
-    (at.prefetch(p.b + (kRow + kCombinedRows) * p.b_pitch), ...);
     const T* a = p.a;
     T* c = p.c;
     for (int64_t i = 0; i < p.m; ++i, a += p.a_pitch, c += p.c_pitch) {
@@ -54,15 +53,16 @@ void combine_rows(const ThinProduct<T>& all) {
 }
 
 /// Each register takes one row of b, so that their reductions overlap. There may be fewer rows.
-template <class T, int... kRow>
+template <class V, class T, int... kRow>
 NL_INLINE void dot(ThinProduct<T> p, std::integer_sequence<int, kRow...>) {
-  using V = Vec<T>;
   using R = Register<T>;
   V sums[] = {(void(kRow), V(0))...};
+  // A long row is its own next one. Far past the end, a fetch would cost a walk of the page tables.
+  const int64_t ahead = p.b_pitch > 2 * p.k ? p.k : V::registers * p.b_pitch;
   for_each_place<R>(p.k, [&](auto at) NL_LAMBDA {
     V rows = V::generate([&](int j) NL_LAMBDA {
       const T* row = p.b + (j < p.n ? j : 0) * p.b_pitch;
-      at.prefetch(row + V::registers * p.b_pitch);
+      at.prefetch(row + ahead);
       return at.load(row);
     });
     const auto times = [&](R a, V sum) NL_LAMBDA {
@@ -71,7 +71,8 @@ NL_INLINE void dot(ThinProduct<T> p, std::integer_sequence<int, kRow...>) {
     ((sums[kRow] = times(at.load(p.a + kRow * p.a_pitch), sums[kRow])), ...);
   });
   const auto store = [&](T* c, V sum) NL_LAMBDA {
-    R totals = across_lanes_of_each(sum, kAdd);
+    auto all = Vec<T>::generate([&](int j) NL_LAMBDA { return R::of(sum.r[j % V::registers]); });
+    R totals = across_lanes_of_each(all, kAdd);
     store_first(c, p.n, p.add ? load_first<R>(c, p.n, 0) + totals : totals);
   };
   (store(p.c + kRow * p.c_pitch, sums[kRow]), ...);
@@ -85,7 +86,8 @@ NL_INLINE void dot_few(ThinProduct<T> p) {
   if constexpr (kRows > 1) {
     if (p.m < kRows) return dot_few<T, kRows - 1>(p);
   }
-  dot(p, std::make_integer_sequence<int, kRows>());
+  constexpr auto kAll = std::make_integer_sequence<int, kRows>();
+  p.n == 1 ? dot<Register<T>>(p, kAll) : dot<Vec<T>>(p, kAll);
 }
 
 template <class T>

@@ -19,7 +19,7 @@ struct RowStages {
   /// the hardware's own prefetching is enough along a row.
   static constexpr bool kIsCheap = !kTraits.needs_max;
   /// The registers in a row of a bundle. Each costs a rounding, which longer rows compensate.
-  static constexpr int kMaxBundled = kIsCheap && Info::has_result ? 4 : 8;
+  static constexpr int kMaxBundled = kIsCheap && Info::has_result ? 4 : 12;
   static constexpr bool has_result = Info::has_result, overlaps = has_result && !Info::has_value;
   static constexpr bool kMasks = kTraits.neutral_x != kTraits.neutral_x;
   static constexpr double kPadding = kTraits.needs_max ? -V::infinity
@@ -118,7 +118,17 @@ struct RowStages {
 
   static void run(const Params& params, const RowTile<T>& tile) {
     Op op = make_op<Op>(params);
-    run_stages(RowStages{op}, tile);
+    // With no result to write, the rows are finished with one in each lane.
+    const bool finishes_apart = tile.does_sums && !tile.out && tile.pitch % kStep == 0;
+    RowTile<T> staged = tile;
+    staged.does_result &= !finishes_apart;
+    run_stages(RowStages{op}, staged);
+    if constexpr (Info::has_value) {
+      for (int64_t row = 0; finishes_apart && tile.does_result && row < tile.rows; row += V::size) {
+        Columns<T, false> sweep{tile, row, 0};
+        publish(finish(op, sweep), sweep);
+      }
+    }
   }
 
   static NL_INLINE void merge_sweep(const Op& op, auto sweep, int64_t blocks) {

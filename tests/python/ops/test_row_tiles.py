@@ -32,10 +32,10 @@ def isa(request):
 
 
 def assert_right_backwards(x, dy):
-    wide_dy = dy.astype(np.float64)
+    wide_dy = references.wider(dy)
     for layer in (nl.softmax, nl.log_softmax):
         y = layer(x, 1)
-        wide = y.astype(np.float64)
+        wide = references.wider(y)
         if layer is nl.softmax:
             expected = wide * (wide_dy - (wide * wide_dy).sum(1, keepdims=True))
         else:

@@ -5,7 +5,7 @@ import numpy as np
 
 def wider(array):
     array = np.asarray(array)
-    return array.astype(np.longdouble if array.dtype == np.float64 else np.float64)
+    return array.astype(np.longdouble if array.dtype.type is np.float64 else np.float64)
 
 
 def log_softmax(x, axis):
