@@ -83,12 +83,14 @@ if(SKBUILD)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
   find_package(pybind11 CONFIG REQUIRED)
   pybind11_add_module(_core NO_EXTRAS
+    cpp/bindings/call_key.cpp
     cpp/bindings/dlpack.cpp
     cpp/bindings/elementwise.cpp
     cpp/bindings/graph.cpp
     cpp/bindings/layers.cpp
     cpp/bindings/module.cpp
     cpp/bindings/numpy_arrays.cpp
+    cpp/bindings/planned.cpp
     cpp/bindings/settings.cpp
     cpp/bindings/shortcuts.cpp)
   target_compile_definitions(_core PRIVATE NL_VERSION="${SKBUILD_PROJECT_VERSION_FULL}")

@@ -154,6 +154,10 @@ class CudnnBackend final : public Backend {
     } else {
       run_from_x(queue, cudnn, activation, derived, arrays);
     }
+    if (op.params.flush_below != 0) {
+      const Link flush{{{op_index("identity"), op.params}, Pass::forward}, {out}, out};
+      cuda::elementwise(queue, {&flush, 1});
+    }
   }
 
   void rows(const RowCall& call) const override {

@@ -12,6 +12,7 @@ void bind_layers(pybind11::module_& module, pybind11::class_<Backend>& backend);
 void bind_graph(pybind11::module_& module);
 void bind_dlpack(pybind11::module_& module);
 void bind_shortcuts(pybind11::module_& module);
+void bind_planned(pybind11::module_& module);
 void bind_settings(pybind11::module_& module);
 
 }  // namespace nonlin::bindings

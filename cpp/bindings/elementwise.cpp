@@ -42,7 +42,11 @@ void bind_elementwise(py::module_& module, py::class_<Backend>& backend) {
       .value("binary", Pass::binary)
       .finalize();
   module.attr("MAX_LINKS") = kMaxLinks;
-  py::class_<Kernel>(module, "Kernel").def(py::init(&make_kernel));
+  py::class_<Kernel>(module, "Kernel")
+      .def(py::init(&make_kernel))
+      .def("flushing", [](const Kernel& kernel, py::handle out) {
+        return flushing(kernel, input_view(out).dtype);
+      });
   backend.def("elementwise", &run_elementwise);
 }
 

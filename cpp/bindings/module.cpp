@@ -21,4 +21,5 @@ PYBIND11_MODULE(_core, module) {
   bind_dlpack(module);
   module.attr("cpu") = py::cast(&nonlin::cpu::backend(), py::return_value_policy::reference);
   bind_shortcuts(module);
+  bind_planned(module);
 }

@@ -3,6 +3,7 @@
 #define NPY_NO_DEPRECATED_API NPY_1_25_API_VERSION
 #define NPY_TARGET_VERSION NPY_1_25_API_VERSION
 #include <numpy/arrayobject.h>
+#include <numpy/arrayscalars.h>
 
 #include <algorithm>
 #include <bit>
@@ -128,6 +129,39 @@ std::optional<ArrayView> plain_view(py::handle object) {
   const std::optional<DType> dtype = float_type(array);
   if (!dtype || PyArray_NDIM(array) == 0 || PyArray_ISBYTESWAPPED(array)) return std::nullopt;
   return view_of(array, *dtype);
+}
+
+bool is_exactly_array(py::handle object) { return PyArray_CheckExact(object.ptr()); }
+
+bool is_packed(py::handle array) { return PyArray_ISCARRAY_RO(as_array(array)); }
+
+bool is_dtype(py::handle object) { return PyArray_DescrCheck(object.ptr()); }
+
+ArrayLayout layout_of(py::handle object) {
+  PyArrayObject* array = as_array(object);
+  const ArrayView view = view_of(array, {});
+  return {view.data, reinterpret_cast<PyObject*>(PyArray_DESCR(array)), view.shape, view.strides};
+}
+
+std::optional<DType> store_number(py::handle handle, void* to) {
+  PyObject* object = handle.ptr();
+  if (Py_IS_TYPE(object, &PyFloatArrType_Type)) {
+    std::memcpy(to, &PyArrayScalar_VAL(object, Float), sizeof(float));
+    return DType::float32;
+  }
+  const bool is_double = PyFloat_CheckExact(object) || Py_IS_TYPE(object, &PyDoubleArrType_Type);
+  if (!is_double && !PyLong_CheckExact(object)) return std::nullopt;
+  int overflow = 0;
+  const double value =
+      is_double ? PyFloat_AS_DOUBLE(object) : double(PyLong_AsLongAndOverflow(object, &overflow));
+  std::memcpy(to, &value, sizeof value);
+  return overflow ? std::nullopt : std::optional(DType::float64);
+}
+
+py::object new_scalar(void* value, DType dtype) {
+  const py::object descr = checked(reinterpret_cast<PyObject*>(
+      PyArray_DescrFromType(dtype == DType::float64 ? NPY_DOUBLE : NPY_FLOAT)));
+  return checked(PyArray_Scalar(value, reinterpret_cast<PyArray_Descr*>(descr.ptr()), nullptr));
 }
 
 bool can_take_result(py::handle out_object, py::handle input_object) {

@@ -33,6 +33,25 @@ ArrayView output_view(py::handle array);
 /// float type in native byte order.
 std::optional<ArrayView> plain_view(py::handle object);
 
+bool is_exactly_array(py::handle object);
+bool is_dtype(py::handle object);
+/// In C order, and aligned.
+bool is_packed(py::handle array);
+
+struct ArrayLayout {
+  void* data;
+  py::handle dtype;
+  std::span<const int64_t> shape, strides;
+};
+/// For an ndarray of any type.
+ArrayLayout layout_of(py::handle array);
+
+/// Stores a Python number, or a NumPy scalar of float32 or float64, and gives the type that it has
+/// there. Nothing for any other object.
+std::optional<DType> store_number(py::handle object, void* to);
+/// A NumPy scalar of float32 or float64.
+py::object new_scalar(void* value, DType dtype);
+
 /// For two arrays of one type and shape: whether it is plain to see that `out` is writable, and
 /// either is the input or lies apart from it.
 bool can_take_result(py::handle out, py::handle input);

@@ -20,9 +20,30 @@ inline Params params_of(const std::vector<double>& values) {
   return params;
 }
 
+/// For a function of the C API, which must not throw.
+template <class Body>
+PyObject* for_python(Body body) {
+  try {
+    return body().release().ptr();
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const std::bad_alloc& error) {
+    PyErr_SetString(PyExc_MemoryError, error.what());
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
+/// Below this many elements, handing the GIL over costs more than the call.
+inline constexpr int64_t kMinToReleaseGil = 8192;
+/// How many of this thread's calls have been long enough for that.
+inline thread_local uint64_t gil_releases = 0;
+
 /// A signal whose handler raises, as Ctrl-C's does, ends the call with that error.
 template <class Call>
 void run_without_gil(Call call) {
+  ++gil_releases;
   try {
     ReleasedGil gil;
     const cpu::Interruptible scope([&] { return gil.has_signal_raised(); });
@@ -71,9 +92,6 @@ class Operands {
   }
 
  private:
-  /// Below this many elements, handing the GIL over costs more than the call.
-  static constexpr int64_t kMinToReleaseGil = 8192;
-
   size_t count_ = 0;
   int64_t largest_ = 0;
   ArrayView views_[kCapacity];

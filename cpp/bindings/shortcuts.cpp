@@ -1,4 +1,5 @@
-// The base class of the activations: a whole call in C++, for plain arrays of one type and shape.
+// The base class of the activations: a whole call in C++, for plain arrays of one type and shape,
+// or plain numbers.
 //
 // Anything else, and every error, goes to the subclass's `_forward` or `_backward`. The class uses
 // Python's C API, because one Python frame or one pybind11 call costs as much as all of np.exp on a
@@ -12,11 +13,14 @@
 #include "bindings/bindings.h"
 #include "bindings/operands.h"
 #include "cpu/backend.h"
+#include "cpu/elementwise.h"
 
 namespace nonlin::bindings {
 namespace {
 
 enum Route { kForward, kFromX, kFromY, kFromNothing, kRouteCount };
+
+constexpr int64_t kFewElements = 1024;
 
 /// For float32 and for float64. One is missing where the call has to be refused.
 using Routes = std::array<std::array<std::optional<Kernel>, 2>, kRouteCount>;
@@ -35,6 +39,8 @@ struct Shortcuts {
 PyTypeObject* shortcuts_type;
 /// A ContextVar with the name that use_backend() was given.
 PyObject* backend_choice;
+/// One with what flush_subnormals() was given.
+PyObject* flush_choice;
 
 struct {
   PyObject *x, *y, *out, *forward, *backward, *variant, *param_names;
@@ -47,10 +53,42 @@ Shortcuts& as_shortcuts(py::handle object) {
 
 py::object steal(PyObject* created) { return py::reinterpret_steal<py::object>(created); }
 
-bool is_backend_chosen() {
-  PyObject* name = nullptr;
-  if (PyContextVar_Get(backend_choice, Py_None, &name) < 0) throw py::error_already_set();
-  return !steal(name).is_none();
+py::object chosen(PyObject* setting) {
+  PyObject* value = nullptr;
+  PyContextVar_Get(setting, Py_None, &value);
+  return checked(value);
+}
+
+std::optional<Kernel> kernel_for(const Routes& routes, Route route, DType dtype) {
+  std::optional<Kernel> kernel = routes[route][dtype == DType::float64];
+  if (!chosen(backend_choice).is_none()) kernel.reset();
+  if (kernel && chosen(flush_choice).ptr() == Py_True) kernel = flushing(*kernel, dtype);
+  return kernel;
+}
+
+/// A constant derivative is a forward pass over the gradient alone.
+bool reads_gradient_alone(const Kernel& kernel, py::handle gradient) {
+  return gradient && kernel.pass == Pass::forward;
+}
+
+/// For a few packed elements, which would not pay for the general loop's setup.
+void run_directly(Kernel kernel, DType dtype, const void* first, const void* second, void* out,
+                  int64_t count) {
+  if (is_from_y(kernel.pass)) kernel.op = cpu::with_output_ends(kernel.op, dtype);
+  const void* const inputs[] = {first, second};
+  cpu::run_on_few(kernel, dtype, inputs, out, count);
+}
+
+/// As run(), for numbers. A gradient has the type of `like`, or is a Python number beside float64.
+py::object run_on_numbers(const Routes& routes, Route route, py::handle like, py::handle gradient) {
+  double numbers[2], result;
+  const std::optional<DType> dtype = store_number(like, &numbers[0]);
+  if (!dtype || (gradient && store_number(gradient, &numbers[1]) != dtype)) return {};
+  const std::optional<Kernel> kernel = kernel_for(routes, route, *dtype);
+  if (!kernel) return {};
+  run_directly(*kernel, *dtype, numbers + reads_gradient_alone(*kernel, gradient), numbers + 1,
+               &result, 1);
+  return new_scalar(&result, *dtype);
 }
 
 /// Null if the arrays are not plain. `like` gives the result its layout, and `gradient` may be
@@ -58,8 +96,8 @@ bool is_backend_chosen() {
 py::object run(const Routes& routes, Route route, py::handle like, py::handle gradient,
                py::handle out) {
   const std::optional<ArrayView> first = plain_view(like);
-  if (!first || is_backend_chosen()) return {};
-  const std::optional<Kernel> kernel = routes[route][first->dtype == DType::float64];
+  if (!first) return out ? py::object() : run_on_numbers(routes, route, like, gradient);
+  const std::optional<Kernel> kernel = kernel_for(routes, route, first->dtype);
   if (!kernel) return {};
 
   const auto matching_view = [&](py::handle array) {
@@ -68,19 +106,23 @@ py::object run(const Routes& routes, Route route, py::handle like, py::handle gr
         view && view->dtype == first->dtype && std::ranges::equal(view->shape, first->shape);
     return matches ? view : std::nullopt;
   };
-  Operands operands;
-  // A constant derivative is a forward pass over the gradient alone.
-  if (!gradient || kernel->pass != Pass::forward) operands.add(*first);
-  if (gradient) {
-    const std::optional<ArrayView> view = matching_view(gradient);
-    if (!view) return {};
-    operands.add(*view);
-  }
+  const std::optional<ArrayView> second = gradient ? matching_view(gradient) : first;
+  if (!second) return {};
   if (out && !(matching_view(out) && can_take_result(out, like) &&
                (!gradient || can_take_result(out, gradient)))) {
     return {};
   }
   py::object result = out ? py::reinterpret_borrow<py::object>(out) : new_result(like, py::none());
+  const bool skips_first = reads_gradient_alone(*kernel, gradient);
+  if (first->size() <= kFewElements && !is_half(first->dtype) && is_packed(like) &&
+      is_packed(result) && (!gradient || is_packed(gradient))) {
+    run_directly(*kernel, first->dtype, (skips_first ? second : first)->data, second->data,
+                 layout_of(result).data, first->size());
+    return result;
+  }
+  Operands operands;
+  if (!skips_first) operands.add(*first);
+  if (gradient) operands.add(*second);
   operands.input(result);
   operands.run_elementwise(cpu::backend(), *kernel);
   return result;
@@ -193,20 +235,6 @@ py::object try_backward(py::handle self, PyObject* const* args, Py_ssize_t count
   return run(*routes, kFromNothing, args[0], args[0], given.out);
 }
 
-template <class Body>
-PyObject* for_python(Body body) {
-  try {
-    return body().release().ptr();
-  } catch (py::error_already_set& error) {
-    error.restore();
-  } catch (const std::bad_alloc& error) {
-    PyErr_SetString(PyExc_MemoryError, error.what());
-  } catch (const std::exception& error) {
-    PyErr_SetString(PyExc_RuntimeError, error.what());
-  }
-  return nullptr;
-}
-
 PyObject* forward(PyObject* self, PyObject* args, PyObject* kwargs) {
   return for_python([&] {
     if (py::object y = try_forward(self, args, kwargs)) return y;
@@ -256,6 +284,8 @@ void bind_shortcuts(py::module_& module) {
   module.attr("Shortcuts") = py::handle(reinterpret_cast<PyObject*>(shortcuts_type));
   backend_choice = checked(PyContextVar_New("backend", Py_None)).release().ptr();
   module.attr("backend_choice") = py::handle(backend_choice);
+  flush_choice = checked(PyContextVar_New("flush", Py_None)).release().ptr();
+  module.attr("flush_choice") = py::handle(flush_choice);
   module.def("set_routes", [](py::handle shortcuts, const Routes& routes) {
     as_shortcuts(shortcuts).routes = routes;
   });

@@ -1,6 +1,7 @@
 // What a backend needs to know to run an activation or one of its derivatives.
 #pragma once
 
+#include "core/array_view.h"
 #include "core/attributes.h"
 
 namespace nonlin {
@@ -34,6 +35,8 @@ struct Params {
   double values[kMaxParams];
   /// For a clamp's passes from y: the forward's results at its ends, in the type of y.
   double y_low, y_high;
+  /// A result of smaller magnitude becomes 0.
+  double flush_below = 0;
 
   NL_INLINE double operator[](int index) const { return values[index]; }
 };
@@ -49,5 +52,15 @@ struct Kernel {
   ElementwiseOp op;
   Pass pass;
 };
+
+/// The kernel, with 0 for each result that would be subnormal in this type. float16 keeps its own,
+/// which are normal numbers to the arithmetic.
+inline Kernel flushing(Kernel kernel, DType dtype) {
+  kernel.op.params.flush_below = dtype == DType::float64    ? 0x1p-1022
+                                 : dtype == DType::float32  ? 0x1p-126
+                                 : dtype == DType::bfloat16 ? 0x1p-126 - 0x1p-134
+                                                            : 0;
+  return kernel;
+}
 
 }  // namespace nonlin

@@ -11,6 +11,7 @@
 #include "cpu/access/elements.h"
 #include "cpu/access/memory_order.h"
 #include "cpu/backend.h"
+#include "cpu/runtime/float_mode.h"
 #include "cpu/runtime/isa.h"
 #include "cpu/runtime/threads.h"
 #include "cpu/sizes.h"
@@ -220,6 +221,26 @@ ElementwiseOp with_output_ends(ElementwiseOp op, DType y_type) {
 void run_elementwise(const Kernel& kernel, std::span<const ArrayView> inputs,
                      const ArrayView& out) {
   run_alone(kernel, link_of(kernel, inputs, out));
+}
+
+void run_on_few(const Kernel& kernel, DType dtype, const void* const* inputs, void* out,
+                int64_t count) {
+  const DefaultFloatMode mode;
+  const auto run = [&](const ElementwiseRun& part) {
+    const OpKernels& entry = selected_kernels().elementwise.ops[kernel.op.index];
+    entry.passes[int(dtype)][int(kernel.pass)](kernel.op.params, part);
+  };
+  const int64_t whole = count / kStep * kStep, size = item_size(dtype);
+  if (whole > 0) run({{inputs[0], inputs[1]}, out, whole, false, false});
+  if (whole == count) return;
+  alignas(kCacheLine) double padded[2][kStep];
+  for (int i = 0; i < operand_count(kernel.pass); ++i) {
+    std::memset(padded[i], 0, kStep * size);
+    std::memcpy(padded[i], static_cast<const char*>(inputs[i]) + whole * size,
+                (count - whole) * size);
+  }
+  run({{padded[0], padded[1]}, padded[0], kStep, false, false});
+  std::memcpy(static_cast<char*>(out) + whole * size, padded[0], (count - whole) * size);
 }
 
 void CpuBackend::elementwise(std::span<const Link> links) const {

@@ -1,4 +1,4 @@
-// The two halves of Backend::elementwise, for a caller that has already converted y.
+// Parts of Backend::elementwise, for callers that have done the rest.
 #pragma once
 
 #include <span>
@@ -13,5 +13,10 @@ ElementwiseOp with_output_ends(ElementwiseOp op, DType y_type);
 
 /// A pass from y must have those ends.
 void run_elementwise(const Kernel& kernel, std::span<const ArrayView> inputs, const ArrayView& out);
+
+/// The same for packed float32 or float64, on this thread. There are two inputs, of which a forward
+/// pass reads the first.
+void run_on_few(const Kernel& kernel, DType dtype, const void* const* inputs, void* out,
+                int64_t count);
 
 }  // namespace nonlin::cpu

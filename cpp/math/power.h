@@ -36,10 +36,10 @@ struct RealPower {
     return select((x < lowest_base) & (x > -V::infinity), V::nan, real);
   }
 
-  /// factor x^exponent.
-  NL_INLINE V times(Scaled<V> factor, V x) const {
+  /// factor x^exponent. It needs Scaled::saturated().
+  NL_INLINE Scaled<V> times(Scaled<V> factor, V x) const {
     Scaled<V> product = magnitude(x).times(factor.mantissa * sign(x));
-    return Scaled<V>{product.mantissa, product.exponent + factor.exponent}.saturated();
+    return {product.mantissa, product.exponent + factor.exponent};
   }
 };
 

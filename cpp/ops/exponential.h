@@ -2,6 +2,7 @@
 #pragma once
 
 #include "math/logistic.h"
+#include "math/roots.h"
 #include "math/tables.h"
 #include "ops/piecewise.h"
 
@@ -14,6 +15,10 @@ struct Exp {
   NL_INLINE V value(V x) const { return exp(x); }
   NL_INLINE V first(V x) const { return exp(x); }
   NL_INLINE V second(V x) const { return exp(x); }
+  NL_INLINE Scaled<V> scaled_first(V x) const {
+    return exponential(clamp(x, 0, kScaledExpLimit<V>)).scaled();
+  }
+  NL_INLINE Scaled<V> scaled_second(V x) const { return scaled_first(x); }
   NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= kModerateExp; }
   NL_INLINE V first_from_y(V y) const { return y; }
   NL_INLINE V second_from_y(V) const { return 1; }
@@ -22,6 +27,7 @@ struct Exp {
 /// Max error of log: 0.97 ULP at x = 0.37403086; f' 0.5, f'' 1.9.
 template <class V>
 struct Log {
+  static constexpr double degree = 0;
   static constexpr bool handles_nan = true;
   NL_INLINE V value(V x) const {
     return V::is_moderate ? log_abs(x) : select(x < 0, V::nan, log_abs(x));
@@ -96,6 +102,42 @@ struct Softplus {
     return (Logistic<V>::at(beta, x).slope() * beta.parts).saturated();
   }
   NL_INLINE MaskOf<V> moderate(V x) const { return beta.moderate(x); }
+};
+
+/// Max error of sqrt_softplus: 0 ULP at x = 0; f' 0, f'' 0.
+template <class V>
+struct SqrtSoftplus {
+  static constexpr bool handles_nan = true;
+
+  /// softplus(x) = lead^2 rest. For x < 0 the lead is e^(x / 2), which underflows twice as late.
+  struct Factors {
+    V lead, e, rest;
+
+    NL_INLINE explicit Factors(V x) {
+      V root_of_e = exp(-0.5 * abs(x), 0);
+      lead = select(x < 0, root_of_e, 1);
+      e = square_beside_one(root_of_e);
+      V ratio = 1 - log1p_shortfall(e);
+      rest = select(x < 0, ratio, fma(e, ratio, x));
+    }
+    NL_INLINE V slope() const { return lead * (inverse_sqrt(rest) / fma(e, 2, 2)); }
+  };
+
+  NL_INLINE V value(V x) const {
+    return fitted_or<kSoftplus>(
+        x, minus_abs(x), [&](V, V excess) NL_LAMBDA { return quick_sqrt(max(x, 0) + excess); },
+        [&] NL_LAMBDA {
+          Factors factors(x);
+          return factors.lead * quick_sqrt(factors.rest);
+        });
+  }
+  NL_INLINE V first(V x) const { return Factors(x).slope(); }
+  NL_INLINE V second(V x) const {
+    Factors f(x);
+    V weight = select(x < 0, 1, f.e);
+    return f.slope() * (fma(weight, min(f.rest, 2 * kNegligibleExp<V>), -0.5) / (1 + f.e) / f.rest);
+  }
+  NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= kModerateExp; }
 };
 
 /// Max error of logsigmoid: 1.91 ULP at x = -0.07055804; f' 2.4, f'' 2.38.

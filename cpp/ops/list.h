@@ -37,6 +37,7 @@
   X("selu", Selu)                          \
   X("softplus", Softplus)                  \
   X("unit_softplus", UnitSoftplus)         \
+  X("sqrt_softplus", SqrtSoftplus)         \
   X("logsigmoid", LogSigmoid)              \
   X("soft_relu", SoftRelu)                 \
   /* sigmoidal.h */                        \

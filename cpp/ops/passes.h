@@ -14,6 +14,10 @@
 // that step by declaring `handles_nan`, and likewise `first_handles_nan`. One that has a second()
 // but takes only an instruction or two can declare `is_cheap`.
 //
+// A derivative may overflow where its product with dy does not. A struct with such a one has
+// `Scaled<V> scaled_first(V x)` and `scaled_second`. Or it declares its `degree`, if f' is a
+// multiple of x^(degree - 1).
+//
 // A CPU without exponent instructions spends a quarter of its time guarding the tails. So a struct
 // may have `MaskOf<V> moderate(V x)`, for where value() and first() keep the promise of Moderate.
 //
@@ -26,6 +30,7 @@
 #pragma once
 
 #include "ops/lookup.h"
+#include "ops/overflow.h"
 
 namespace nonlin::NL_ISA {
 
@@ -59,6 +64,22 @@ struct FromY {
   }
 };
 
+/// Of a multiple of x^d, f' is a multiple of y^(1 - 1 / d).
+template <class Op, class V>
+  requires requires { Op::degree; }
+struct MonomialFromY : FromY<Op, V> {
+  static constexpr double degree = 2 - 1 / Op::degree;
+};
+
+template <class V, class Op>
+NL_INLINE auto from_y(const Op& op) {
+  if constexpr (requires { Op::degree; }) {
+    return MonomialFromY<Op, V>{{op}};
+  } else {
+    return FromY<Op, V>{op};
+  }
+}
+
 template <class Op, class V>
 NL_INLINE V forward_pass(const Op& op, V x) {
   if constexpr (requires { Op::handles_nan; }) {
@@ -68,9 +89,22 @@ NL_INLINE V forward_pass(const Op& op, V x) {
   }
 }
 
+template <int kOrder, class Op, class V>
+NL_INLINE Scaled<V> scaled_derivative(const Op& op, V x) {
+  if constexpr (requires { Op::degree; }) {
+    return scaled_monomial(x, Op::degree - kOrder,
+                           [&](V m) NL_LAMBDA { return kOrder == 1 ? op.first(m) : op.second(m); });
+  } else {
+    return kOrder == 1 ? op.scaled_first(x) : op.scaled_second(x);
+  }
+}
+
 template <class Op, class V>
 NL_INLINE V first_pass(const Op& op, V x, V dy) {
-  V dx = dy * op.first(x);
+  V slope = op.first(x), dx = dy * slope;
+  if constexpr (requires { Op::degree; } || requires { op.scaled_first(x); }) {
+    dx = without_overflow(dx, x, slope, [&] NL_LAMBDA { return scaled_derivative<1>(op, x); }, dy);
+  }
   if constexpr (requires { op.flat(x); }) dx = select(op.flat(x), 0, dx);
   if constexpr (requires { Op::first_handles_nan; }) return dx;
   return pass_nan(x, dx);
@@ -79,9 +113,22 @@ NL_INLINE V first_pass(const Op& op, V x, V dy) {
 template <class Op, class V>
 NL_INLINE V second_pass(const Op& op, V x, V dy, V ddx) {
   V d2 = 0;
-  if constexpr (requires { op.second(x); }) d2 = ddx * dy * op.second(x);
+  if constexpr (requires { op.second(x); }) {
+    V curvature = op.second(x);
+    d2 = triple_product(ddx, dy, curvature);
+    if constexpr (requires { Op::degree; } || requires { op.scaled_second(x); }) {
+      const auto scaled = [&] NL_LAMBDA { return scaled_derivative<2>(op, x); };
+      d2 = without_overflow(d2, x, curvature, scaled, ddx, dy);
+    }
+  }
   if constexpr (requires { op.straight(x); }) d2 = select(op.straight(x), 0, d2);
   return pass_nan(x, d2);
+}
+
+/// With 0 of the same sign in the place of what is smaller than `least`.
+template <class V>
+NL_INLINE V flushed(V values, V least) {
+  return select(abs(values) < least, bits_and(values, -0.0), values);
 }
 
 /// `operand(i)` loads operand i of the pass.
@@ -96,9 +143,9 @@ NL_INLINE V evaluate(const Op& op, Load operand) {
   } else if constexpr (kPass == Pass::second) {
     return second_pass(op, operand(0), operand(1), operand(2));
   } else if constexpr (kPass == Pass::first_from_y) {
-    return first_pass(FromY<Op, V>{op}, operand(0), operand(1));
+    return first_pass(from_y<V>(op), operand(0), operand(1));
   } else {
-    return second_pass(FromY<Op, V>{op}, operand(0), operand(1), operand(2));
+    return second_pass(from_y<V>(op), operand(0), operand(1), operand(2));
   }
 }
 

@@ -10,6 +10,7 @@ namespace nonlin::NL_ISA {
 /// Max error of square: 0.5 ULP at x = 1.0002441; f' exact, f'' exact.
 template <class V>
 struct Square {
+  static constexpr double degree = 2;
   static constexpr bool is_cheap = true;
   static constexpr bool handles_nan = true;
   NL_INLINE V value(V x) const { return x * x; }
@@ -20,6 +21,7 @@ struct Square {
 /// Max error of pow(3), sampled: 1.29 ULP at x = -101.108826; f' 1.32, f'' 0.5.
 template <class V>
 struct Cube {
+  static constexpr double degree = 3;
   static constexpr bool handles_nan = true;
   NL_INLINE V value(V x) const { return x * x * x; }
   NL_INLINE V first(V x) const { return 3 * x * x; }
@@ -29,6 +31,7 @@ struct Cube {
 /// Max error of sqrt: 0.5 ULP at x = 1.0000001; f' 1.49, f'' 2.04.
 template <class V>
 struct Sqrt {
+  static constexpr double degree = 0.5;
   static constexpr bool handles_nan = true;
   NL_INLINE V value(V x) const { return quick_sqrt(x); }
   /// Adding 0 turns -0 into 0.
@@ -41,6 +44,7 @@ struct Sqrt {
 /// Max error of rsqrt: 1.49 ULP at x = 1.0061859; f' 2.04, f'' 2.88.
 template <class V>
 struct Rsqrt {
+  static constexpr double degree = -0.5;
   static constexpr bool handles_nan = true;
   NL_INLINE V value(V x) const { return inverse_sqrt(x); }
   NL_INLINE V first(V x) const { return -0.5 / x / sqrt(x); }
@@ -52,6 +56,7 @@ struct Rsqrt {
 /// Max error of reciprocal: 0.5 ULP at x = 1.0006226; f' 1.9, f'' 3.43.
 template <class V>
 struct Reciprocal {
+  static constexpr double degree = -1;
   static constexpr bool handles_nan = true;
   NL_INLINE V value(V x) const { return 1 / x; }
   NL_INLINE V first(V x) const { return first_from_y(1 / x); }
@@ -67,6 +72,7 @@ struct Reciprocal {
 /// Max error of pow(0.5), sampled: 0.5 ULP at x = 3.4028235e+38; f' 1.49, f'' 2.
 template <class V>
 struct PowHalf {
+  static constexpr double degree = 0.5;
   NL_INLINE V value(V x) const { return quick_sqrt(base(x)); }
   NL_INLINE V first(V x) const { return Sqrt<V>().first(base(x)); }
   NL_INLINE V second(V x) const { return Sqrt<V>().second(base(x)); }
@@ -78,6 +84,7 @@ struct PowHalf {
 /// Max error of axpb(0.3, 2, -5), sampled: 1.37 ULP at x = 8.362184; f' 0.5, f'' exact.
 template <class V>
 struct Quadratic {
+  static constexpr double degree = 2;
   V a, b;
 
   NL_INLINE explicit Quadratic(const Params& p) : a(p[0]), b(p[1]) {}
@@ -100,11 +107,18 @@ struct Pow {
         power(p, 0),
         power_less_one(p, 1),
         power_less_two(p, 2) {}
-  NL_INLINE V value(V x) const { return power.times(a, x); }
-  NL_INLINE V first(V x) const { return power_less_one.times(a * split(p), x); }
+  NL_INLINE V value(V x) const { return power.times(a, x).saturated(); }
+  NL_INLINE V first(V x) const { return slope(x).saturated(); }
+  NL_INLINE Scaled<V> scaled_first(V x) const { return with_pole_at_zero(x, slope(x)); }
   NL_INLINE MaskOf<V> flat(V x) const { return a.mantissa * power.sign(x) == 0; }
-  NL_INLINE V second(V x) const { return power_less_two.times(a * split(p) * split(p - 1), x); }
+  NL_INLINE V second(V x) const { return curvature(x).saturated(); }
+  NL_INLINE Scaled<V> scaled_second(V x) const { return with_pole_at_zero(x, curvature(x)); }
   NL_INLINE MaskOf<V> straight(V x) const { return flat(x); }
+
+  NL_INLINE Scaled<V> slope(V x) const { return power_less_one.times(a * split(p), x); }
+  NL_INLINE Scaled<V> curvature(V x) const {
+    return power_less_two.times(a * split(p) * split(p - 1), x);
+  }
 };
 
 /// a x^p + b, for p other than 0 and 1.

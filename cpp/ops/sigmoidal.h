@@ -48,18 +48,20 @@ struct ScaledTanh {
 
   NL_INLINE V value(V x) const {
     V t = slope.times(x);
-    V curved = flip_sign(b_tanh_of_magnitude(t), t);
     auto is_linear = minus_abs(t) > -kLinear / 2;
-    return any(is_linear) ? select(is_linear, linear(ab, x), curved) : curved;
+    // The residuals of a tiny t would underflow.
+    V curved = flip_sign(b_tanh_of_magnitude(V::has_lookup ? t : max(abs(t), kLinear / 2)), t);
+    return any(is_linear) ? select(is_linear, linear(ab, x).saturated(), curved) : curved;
   }
-  NL_INLINE V first(V x) const { return (at_double(x).slope() * (ab * 4)).saturated(); }
+  NL_INLINE V first(V x) const { return scaled_first(x).saturated(); }
+  NL_INLINE Scaled<V> scaled_first(V x) const { return at_double(x).slope() * (ab * 4); }
   NL_INLINE MaskOf<V> flat(V) const { return ab.mantissa == 0; }
-  NL_INLINE V second(V x) const {
+  NL_INLINE V second(V x) const { return scaled_second(x).saturated(); }
+  NL_INLINE Scaled<V> scaled_second(V x) const {
     auto doubled = at_double(x);
     Scaled<V> aab = ab * a.parts;
-    V curved = (doubled.slope() * doubled.half_tanh() * (aab * -8)).saturated();
     return select(doubled.distance < kLinear, linear(aab * a.parts * -2, x),
-                  flip_sign(curved, a.side(x)));
+                  doubled.slope() * flip_sign(doubled.half_tanh(), a.side(x)) * (aab * -8));
   }
   NL_INLINE MaskOf<V> straight(V x) const { return flat(x); }
   NL_INLINE MaskOf<V> moderate(V x) const {
@@ -78,8 +80,8 @@ struct ScaledTanh {
     }
   }
   NL_INLINE Logistic<V> at_double(V x) const { return Logistic<V>::at(a.doubled(), x); }
-  static NL_INLINE V linear(Scaled<V> factor, V x) {
-    return (factor * split(clamp_to_finite(x))).saturated();
+  static NL_INLINE Scaled<V> linear(Scaled<V> factor, V x) {
+    return factor * split(clamp_to_finite(x));
   }
 };
 
@@ -104,21 +106,26 @@ struct Softsign {
 /// Max error of tanh_shrink: 2.82 ULP at x = 0.7702357; f' 5.73, f'' 4.34.
 template <class V>
 struct TanhShrink {
-  NL_INLINE V value(V x) const { return flip_sign(of_magnitude(x), x); }
+  /// Below these, x^3 / 3 and x^2 round to 0, which is quicker to select than to underflow to.
+  static constexpr double kZeroValue = V::is_single ? 0x1p-50 : 0x1p-358,
+                          kZeroSlope = V::is_single ? 0x1p-75 : 0x1p-538;
+
+  NL_INLINE V value(V x) const {
+    return flip_sign(of_magnitude(select(abs(x) < kZeroValue, 0, abs(x))), x);
+  }
   NL_INLINE V first(V x) const {
-    V tanh = tanh_of_magnitude(x);
+    V tanh = select(abs(x) < kZeroSlope, 0, tanh_of_magnitude(x));
     return tanh * tanh;
   }
   NL_INLINE V second(V x) const { return -TanhDerivatives<V>(x).second(); }
   NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= kModerateExp / 2; }
 
-  static NL_INLINE V of_magnitude(V x) {
+  static NL_INLINE V of_magnitude(V a) {
     if constexpr (V::has_lookup) {
       // Past the fit's range the function rises as x does.
-      V t = max(minus_abs(x), kTanhShrink.low);
-      return fma(t * t, t * -fitted<kTanhShrink>(t), t - minus_abs(x));
+      V t = max(-a, kTanhShrink.low);
+      return fma(t * t, t * -fitted<kTanhShrink>(t), t + a);
     } else {
-      V a = abs(x);
       Wide<V> square = exact_product(a, a);
       Wide<V> cube = square * a;
       V near = fma(cube.high, tanh_remainder(square.high), cube.low * 0.3);

@@ -13,6 +13,7 @@ from nonlin._ops.activations.activation import DECLARED as _DECLARED
 from nonlin._ops.activations.catalog import *  # noqa: F403
 from nonlin._ops.bilinear import bilinear as bilinear
 from nonlin._ops.cross_entropy import cross_entropy as cross_entropy
+from nonlin._ops.flush import flush_subnormals as flush_subnormals
 from nonlin._ops.lrn import lrn as lrn
 from nonlin._ops.softmax import log_softmax as log_softmax
 from nonlin._ops.softmax import softmax as softmax

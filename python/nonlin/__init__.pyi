@@ -20,6 +20,7 @@ from nonlin._device.backends import use_backend as use_backend
 from nonlin._interop.sparse.selected_rows import SelectedRows as SelectedRows
 from nonlin._ops.bilinear import Bilinear
 from nonlin._ops.cross_entropy import CrossEntropy
+from nonlin._ops.flush import flush_subnormals as flush_subnormals
 from nonlin._ops.lrn import Lrn
 from nonlin._ops.softmax import Softmax
 from nonlin._ops.softmax import SoftmaxPassthrough
@@ -897,6 +898,8 @@ softsign: _WithNoParams
 """x / (1 + abs(x))."""
 sqrt: _WithNoParams
 """The square root."""
+sqrt_softplus: _WithNoParams
+"""sqrt(softplus(x)), also where softplus(x) alone would underflow."""
 square: _WithNoParams
 """x * x."""
 stanh: _WithScaleAScaleB

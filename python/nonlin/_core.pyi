@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, final
 
@@ -14,7 +14,10 @@ _BilinearLayer = tuple[int, _Array, _Array, _Array, _Array | None]
 version: str
 MAX_THREADS: int
 MAX_LINKS: int
+MIN_TO_RELEASE_GIL: int
+CALLS_BEFORE_PLANNING: int
 backend_choice: ContextVar[str | None]
+flush_choice: ContextVar[bool | None]
 
 class BackendError(RuntimeError): ...
 
@@ -68,6 +71,7 @@ class Pass(enum.Enum):
 @final
 class Kernel:
     def __init__(self, name: str, params: Sequence[float], which: Pass, /) -> None: ...
+    def flushing(self, out: _Array, /) -> Kernel: ...
 
 class Backend:
     def elementwise(
@@ -138,3 +142,14 @@ class Shortcuts:
     ) -> Any: ...
 
 def set_routes(shortcuts: Shortcuts, routes: Sequence[Sequence[Kernel | None]], /) -> None: ...
+
+@final
+class Planned:
+    def __new__(cls, function: Callable[..., Any], planner: Callable[..., Any], /) -> Planned: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+def gil_releases() -> int: ...
+def key_by_identity(kind: type, /) -> None: ...
+def key_by_attributes(kind: type, names: Sequence[str], /) -> None: ...
+def key_by_layout(kind: type, describe: Callable[[Any], tuple[Any, ...] | None], /) -> None: ...
+def key_by_setting(setting: ContextVar[Any], /) -> None: ...

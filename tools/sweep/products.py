@@ -23,6 +23,7 @@ LOOKUP_STRUCTS = {
     "mish": "Mish",
     "logsigmoid": "LogSigmoid",
     "softplus": "UnitSoftplus",
+    "sqrt_softplus": "SqrtSoftplus",
     "soft_relu": "SoftRelu",
     "tanh": "Tanh",
     "stanh": "ScaledTanh",

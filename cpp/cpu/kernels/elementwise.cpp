@@ -88,17 +88,24 @@ void run_pass(const Params& params, const ElementwiseRun& given) {
   static_assert(cpu::kStep % (kGroup * V::size) == 0);
   if constexpr (std::is_same_v<Op, Identity<V>> && !std::is_same_v<Storage, Float16s<V>>) {
     // The C library can overwrite a cache line without reading it first.
-    if (!given.prefetch && !given.stream) {
+    if (!given.prefetch && !given.stream && params.flush_below == 0) {
       return void(memmove(given.out, given.inputs[0], given.count * Storage::kItemSize));
     }
   }
   Op op = make_op<Op>(params);
   const ElementwiseRun run = given;  // A copy, which the stores cannot alias.
+  const bool flushes = params.flush_below != 0;
+  const typename V::Scalar least = params.flush_below;
   const auto compute = [&](int64_t at, bool streams) NL_LAMBDA {
     const auto load = [&](int operand) NL_LAMBDA {
       return Storage::load(static_cast<const char*>(run.inputs[operand]) + at);
     };
-    char* out = static_cast<char*>(run.out) + at;
+    const auto store = [&](V values) NL_LAMBDA {
+      if (flushes) {
+        values = flushed(values, V(least));
+      }
+      Storage::store(static_cast<char*>(run.out) + at, values, streams);
+    };
     if constexpr (kHasModerateWay<Op, V, kPass>) {
       if (__builtin_expect(all(op.moderate(load(0))), true)) {
         using M = Vec<Moderate<typename V::Scalar>>;
@@ -106,10 +113,10 @@ void run_pass(const Params& params, const ElementwiseRun& given) {
         Function<M> unguarded = __builtin_bit_cast(Function<M>, op);
         M values = evaluate<kPass, M>(unguarded,
                                       [&](int i) NL_LAMBDA { return load(i).template as<M>(); });
-        return Storage::store(out, values.template as<V>(), streams);
+        return store(values.template as<V>());
       }
     }
-    Storage::store(out, evaluate<kPass, V>(op, load), streams);
+    store(evaluate<kPass, V>(op, load));
   };
   for (int64_t at = 0; at < run.count * Storage::kItemSize; at += kGroupBytes) {
     if (run.prefetch) {

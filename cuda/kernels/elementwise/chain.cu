@@ -16,6 +16,7 @@ struct Step {
   Pass pass;
   /// The op's struct, which the host has made.
   T op[18];
+  T flush_below;
   /// One without data is the result of the step before.
   Strided<> operands[kMaxOperands];
   /// It has no data if the result is only carried on.
@@ -81,7 +82,11 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 4)
       if (step.operands[which].data) load(step.operands[which], first, chain.end, values[which]);
     }
     apply(step, values, results);
-    for (T& result : results) result = rounded_to(chain.dtype, result);
+    for (T& result : results) {
+      using V = Vec<T>;
+      result =
+          rounded_to(chain.dtype, scalar::flushed(V::of(result), V::of(step.flush_below)).r[0]);
+    }
     if (!step.out.data) continue;
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
@@ -95,6 +100,7 @@ template <class T>
 void prepare(Step<T>& step, const Link& link) {
   step.index = link.kernel.op.index;
   step.pass = link.kernel.pass;
+  step.flush_below = T(link.kernel.op.params.flush_below);
   with_op<Vec<T>>(step.index, step.pass, [&]<class C>(C) {
     static_assert(sizeof(typename C::Op) <= sizeof step.op);
     new (step.op) auto(scalar::make_op<typename C::Op>(link.kernel.op.params));

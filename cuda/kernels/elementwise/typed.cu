@@ -9,7 +9,7 @@ inline constexpr int kDensePacks = 2;
 // ready made, so that no thread works on the parameters.
 template <class Op, Pass kPass, int kOperands, class S>
 __global__ void __launch_bounds__(kThreads, sizeof(S) == 8 ? 2 : 4)
-    dense_pass(const Op op, const DenseRun run) {
+    dense_pass(const Op op, const DenseRun run, const Compute<S> flush_below) {
   using V = Vec<Compute<S>>;
   const int64_t first = first_item(kDensePacks);
   Pack<S> packs[kDensePacks][2] = {};
@@ -36,6 +36,10 @@ __global__ void __launch_bounds__(kThreads, sizeof(S) == 8 ? 2 : 4)
     for (int i = 0; i < kPackWidth<S>; ++i) {
       results[i] = scalar::evaluate<kPass, V>(op, [&](int which) { return operands[which][i]; });
     }
+    if (flush_below != 0) {
+#pragma unroll
+      for (V& result : results) result = scalar::flushed(result, V::of(flush_below));
+    }
     Pack<S>::of(results).store(static_cast<S*>(run.out) + at * kPackWidth<S>);
   }
 }
@@ -46,7 +50,8 @@ void launch_dense(const Queue& queue, const Kernel& kernel, const DenseRun& run)
     if constexpr (!is_second(C::pass)) {
       queue.launch(dense_pass<typename C::Op, C::pass, C::operands, S>,
                    grid_for(run.packs, kDensePacks),
-                   scalar::make_op<typename C::Op>(kernel.op.params), run);
+                   scalar::make_op<typename C::Op>(kernel.op.params), run,
+                   Compute<S>(kernel.op.params.flush_below));
     }
   });
 }

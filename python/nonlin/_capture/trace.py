@@ -90,7 +90,7 @@ class Trace(Tracer):
                     f"{op.function}: it writes to memory that a replay of {self.function} would "
                     "not make anew; expected a Tensor that is computed, passed in or made outside"
                 )
-        results = op.run(recording, values, outs)
+        results = op.compute(recording, values, outs)
         self._calls.append(_Call(op, values, outs, _core.backend_choice.get(), results))
         for saved in saved_in(results[name] for name in outs):
             if saved in self._saved_at:
@@ -127,7 +127,7 @@ class Trace(Tracer):
                         saved.check()
                     renamed[id(hit.view)] = recording.copy(renamed[id(hit.view)])
             context.run(_core.backend_choice.set, backend)
-            again = context.run(op.run, recording, current(values), current(outs))
+            again = context.run(op.compute, recording, current(values), current(outs))
             renamed |= {id(results[name]): array for name, array in again.items()}
         return [renamed.get(id(array), array) for array in self.outputs]
 

@@ -18,7 +18,7 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
     # The stream and the allocator are those of the current device.
     with cupy.cuda.Device(arrays[0].device.id) as device:
         gpu = Gpu(device.id, cupy.cuda.get_current_stream().ptr, _allocate)
-        results = op.run(gpu, _views(op.function, gpu, values), _views(op.function, gpu, outs))
+        results = op.compute(gpu, _views(op.function, gpu, values), _views(op.function, gpu, outs))
         return {name: outs[name] if name in outs else _wrapped(r) for name, r in results.items()}
 
 

@@ -35,7 +35,7 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
     first = max(views, key=lambda name: device_name(views[name]))
     device, (place,) = device_named(device_name(views[first])), values[first].devices()
 
-    results = op.run(device, {**values, **views}, outs)
+    results = op.compute(device, {**values, **views}, outs)
     made = {
         name: _as_jax(device.in_c_order(result), place)
         for name, result in results.items()

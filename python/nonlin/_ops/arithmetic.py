@@ -26,7 +26,7 @@ class Binary(Op):
 
     function: Literal["add", "subtract", "multiply", "divide"]
     stored_name = "arithmetic.Binary"
-    is_arithmetic = True
+    is_arithmetic = flushes_itself = True
 
     def signature(self, shapes: Shapes) -> Signature:
         return same_shape(shapes, self.results)
@@ -42,9 +42,8 @@ class Binary(Op):
         else:
             like = broadcast_together(self.function, arrays)
             like = b if b.shape == like.shape else like
-        result = device.empty_like(like, dtype)
-        device.own_backend.elementwise([(Kernel(self.function, (), Pass.binary), (a, b))], [result])
-        return {OUT: result}
+        kernel = Kernel(self.function, (), Pass.binary)
+        return _mapped(self, device, kernel, (a, b), device.empty_like(like, dtype))
 
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
         if self.function == "multiply":
@@ -65,6 +64,14 @@ class Binary(Op):
 
 
 _OTHER = {"a": "b", "b": "a"}
+
+
+def _mapped(
+    op: Op, device: Device, kernel: Kernel, inputs: tuple[Array, ...], result: Array
+) -> dict[str, Array]:
+    kernel = kernel.flushing(result) if op.flush == "all" else kernel
+    device.own_backend.elementwise([(kernel, inputs)], [result])
+    return {OUT: result}
 
 
 def multiply(a: Any, b: Any) -> Any:
@@ -121,17 +128,15 @@ class Scale(Linear):
     factor: float
     function = "scale"
     stored_name = "arithmetic.Scale"
-    is_arithmetic = True
+    is_arithmetic = flushes_itself = True
 
     def formula(self, xp: Any, values: Values) -> Values:
         return {OUT: values["x"] * self.factor}
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         arrays, dtype = device.arrays(self.function, values)
-        result = device.empty_like(arrays["x"], dtype)
-        kernel = Kernel("scale", (self.factor,), Pass.forward)
-        device.own_backend.elementwise([(kernel, (arrays["x"],))], [result])
-        return {OUT: result}
+        kernel, x = Kernel("scale", (self.factor,), Pass.forward), arrays["x"]
+        return _mapped(self, device, kernel, (x,), device.empty_like(x, dtype))
 
     def transposed(self, dy: Any) -> Any:
         return apply(self, {"x": dy})

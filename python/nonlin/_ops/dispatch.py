@@ -10,8 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from nonlin import _core
 from nonlin._device.device import HOST
+from nonlin._ops.flush import as_chosen
 from nonlin._ops.op import OUT, Op, Values
+from nonlin._ops.plans import Kind, Run, observed, planned
 
 Adapter = Callable[[Op, Values, Values], dict[str, Any]]
 
@@ -31,8 +34,11 @@ _KINDS = (
 )
 
 
+@planned
 def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
     """The op's results by name. One that `outs` names is that very object."""
+    if (flushes := _core.flush_choice.get()) is not None:
+        op = as_chosen(op, flushes)
     best = len(_KINDS)
     for value in (*values.values(), *outs.values()):
         if type(value) is not np.ndarray:
@@ -47,10 +53,13 @@ def apply(op: Op, values: Values, out: Any = None) -> Any:
 
 def call_plain(op: Op, values: Values, outs: Values) -> dict[str, Any]:
     """For whatever NumPy can make arrays of. A 0-d result is a scalar, as a ufunc's is."""
-    return {
+    results = {
         name: outs[name] if name in outs else result if result.ndim else np.asarray(result)[()]
-        for name, result in op.run(HOST, values, outs).items()
+        for name, result in op.compute(HOST, values, outs).items()
     }
+    if (runs := observed.get()) is not None:
+        runs.append(Run(Kind(), op, values, outs, results))
+    return results
 
 
 def package_of(value: object) -> str | None:

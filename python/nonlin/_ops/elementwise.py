@@ -35,11 +35,18 @@ def run(
     like: Array,
     dtype: DType,
     out: object = None,
+    *,
+    flush: bool = False,
 ) -> Array:
     """Run `kernel` on inputs that broadcast to `like`, which gives a new result its layout."""
     backend = device.backend(function)
     result = result_array(device, function, out, like, dtype)
     if out is not None:
         inputs = tuple(unaliased_or_same(device, array, result) for array in inputs)
-    backend.elementwise([(kernel, inputs)], [result])
+    backend.elementwise([(kernel.flushing(result) if flush else kernel, inputs)], [result])
     return result
+
+
+def flush_in_place(device: Device, array: Array) -> None:
+    kernel = Kernel("identity", (), Pass.forward).flushing(array)
+    device.own_backend.elementwise([(kernel, (array,))], [array])

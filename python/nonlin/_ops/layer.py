@@ -6,6 +6,8 @@ import textwrap
 from collections.abc import Callable, Collection
 from typing import Annotated, Any, NoReturn
 
+from nonlin import _core
+from nonlin._ops.plans import planned
 from nonlin._runtime.names import known_signature, refuse_unknown
 
 #: As a result's annotation. tools/write_stub.py takes a plain Any for an array.
@@ -25,9 +27,12 @@ class Layer:
         self.__doc__ = "\n\n".join([*sections, example_section(example)] if example else sections)
 
     def __init_subclass__(cls) -> None:
-        # For `help` and the stub, which must not offer `**unknown`.
-        for method in filter(inspect.isfunction, vars(cls).values()):
-            method.__signature__ = known_signature(method)  # type: ignore[attr-defined]
+        _core.key_by_identity(cls)
+        for name, method in list(vars(cls).items()):
+            if _is_public(name) and inspect.isfunction(method):
+                # For `help` and the stub, which must not offer `**unknown`.
+                method.__signature__ = known_signature(method)  # type: ignore[attr-defined]
+                setattr(cls, name, planned(method))
 
     def _refuse(self, method: Callable[..., Any], unknown: Collection[str]) -> NoReturn:
         function = f"{self.__name__}.{method.__name__}".removesuffix(".__call__")
@@ -41,8 +46,11 @@ class Layer:
 
 
 def methods_of(layer: Layer) -> dict[str, Callable[..., Any]]:
-    names = [name for name in dir(type(layer)) if name == "__call__" or name[0] != "_"]
-    return {name: getattr(type(layer), name) for name in names}
+    return {name: getattr(type(layer), name) for name in dir(type(layer)) if _is_public(name)}
+
+
+def _is_public(name: str) -> bool:
+    return name == "__call__" or name[0] != "_"
 
 
 def section(heading: str, text: str) -> str:

@@ -49,7 +49,7 @@ class Reshape(Linear):
     shape: Shape
     before: Shape = ()
     function = "reshape"
-    is_arithmetic = True
+    is_arithmetic = flushes_itself = True
     stored_name = "moves.Reshape"
 
     def signature(self, shapes: Shapes) -> Signature:
@@ -71,6 +71,7 @@ class Transpose(Linear):
 
     function = "T"
     stored_name = "moves.Transpose"
+    flushes_itself = True
 
     def signature(self, shapes: Shapes) -> Signature:
         return new_axes(shapes, len(shapes["x"]))
@@ -89,6 +90,7 @@ class Broadcast(Underived):
     shape: Shape
     function = "broadcast"
     stored_name = "moves.Broadcast"
+    flushes_itself = True
 
     def signature(self, shapes: Shapes) -> Signature:
         return new_axes(shapes, len(self.shape))
@@ -102,6 +104,7 @@ class Separate(Underived):
 
     function = "grad"
     stored_name = "moves.Separate"
+    flushes_itself = True
 
     def signature(self, shapes: Shapes) -> Signature:
         numbers = itertools.count()
@@ -129,6 +132,7 @@ class Move(Linear):
     target: str
     function = "to"
     stored_name = "moves.Move"
+    flushes_itself = True
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         return {OUT: transfer(values["x"], device_named(self.target))}

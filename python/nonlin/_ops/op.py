@@ -2,10 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, ClassVar, Protocol
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Protocol
 
-from nonlin._array.types import Array, DType
+from nonlin import _core
+from nonlin._array.types import Array, DType, is_float_type
 from nonlin._device.device import Device
+from nonlin._ops import elementwise
 from nonlin._ops.signature import Shapes, Signature
 
 #: Array arguments by name, of any kind. One that is None is left out.
@@ -13,6 +16,9 @@ Values = Mapping[str, Any]
 
 #: The name of an op's main result.
 OUT = "out"
+
+#: What is 0 where it would be subnormal: nothing, an op's gradients, or its results too.
+Flush = Literal["", "gradients", "all"]
 
 #: Every op that can be stored, by its stored name.
 STORED: dict[str, type["Op"]] = {}
@@ -22,13 +28,20 @@ class Blocks(Protocol):
     """What a library that cuts its arrays into blocks offers to `Op.in_blocks`."""
 
     def map(self, op: "Op", values: Values, types: Mapping[str, DType]) -> dict[str, Any]:
-        """Results of these types, from `op.run` on each block, added up as the signature says."""
+        """Results of these types, from `op.compute` on each block, summed as the signature says."""
 
     def checked(self, array: Any, check: Callable[[Any, Any], None]) -> Any:
         """The array, of which each block first passes check(block, the index of its start)."""
 
 
-class Op(ABC):
+@dataclass(kw_only=True, eq=False)
+class _Settings:
+    """What an op takes along from where it was called."""
+
+    flush: Flush = ""
+
+
+class Op(_Settings, ABC):
     """A function with its other arguments bound as fields, not yet checked. It holds no array."""
 
     #: What messages call it.
@@ -41,8 +54,11 @@ class Op(ABC):
     third_order_in: ClassVar[tuple[str, ...]] = ()
     #: For an elementwise op that takes sparse arrays, the value whose zeros are the results' too.
     keeps_zeros_of: ClassVar[str | None] = None
+    #: Whether `run` is all there is to flushing: it flushes in its kernel, or only moves numbers.
+    flushes_itself: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
+        _core.key_by_attributes(cls, ["__dict__"])
         if (name := vars(cls).get("stored_name")) and STORED.setdefault(name, cls) is not cls:
             raise TypeError(f"{cls.__name__} has the stored name of {STORED[name].__name__}")
 
@@ -62,6 +78,15 @@ class Op(ABC):
         The arrays among `values` and `outs` are NumPy's or remote. A result that `outs` names goes
         into that array.
         """
+
+    def compute(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        """What adapters call: `run`, and then any flush."""
+        results = self.run(device, values, outs)
+        if self.flush == "all" and not self.flushes_itself:
+            for result in results.values():
+                if is_float_type(result.dtype):
+                    elementwise.flush_in_place(device, result)
+        return results
 
     @abstractmethod
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:

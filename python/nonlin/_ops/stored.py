@@ -10,7 +10,7 @@ def stored(op: Op) -> tuple[str, dict[str, Any]]:
     """Its stored name and its fields. An activation is its name and its defaults."""
     if STORED.get(op.stored_name) is not type(op):
         raise TypeError(f"{type(op).__name__} has no stored name of its own")
-    fields = dict(vars(op))
+    fields = {name: value for name, value in vars(op).items() if name != "flush" or value}
     if activation := fields.get("activation"):
         fields["activation"] = activation.name, activation.defaults
     return op.stored_name, fields

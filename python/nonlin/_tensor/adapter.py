@@ -1,16 +1,22 @@
 """Tensors: their device runs the op, or the graph that is being captured records it."""
 
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
 from nonlin._array.snapshots import snapshot, with_own_fields
+from nonlin._array.types import Array
 from nonlin._device.device import Device
 from nonlin._device.gpu import device_named, mixed_devices
 from nonlin._ops.op import OUT, Op, Values
+from nonlin._ops.plans import Finish, Kind, Run, observed
 from nonlin._tensor import tracing
 from nonlin._tensor.tape import Node, Saved, is_shared, is_taping, note_writes
 from nonlin._tensor.tensor import Tensor
+
+#: A copy of so many elements takes less time than finding out whether one is needed.
+_CHEAP_TO_COPY = 1024
 
 
 def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
@@ -18,15 +24,13 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
     taped = values.items() if is_taping.get() else ()
     parents = {name: v._node for name, v in taped if isinstance(v, Tensor) and v._node}
     op = with_own_fields(op) if parents or tracing.current.get() else op
-    to_save = op.saves(values, parents) if parents and op.by_formula != op.results else ()
+    to_save = _to_save(op, values, parents)
     for name, out in outs.items():
         if isinstance(out, Tensor) and is_taping.get():
             _check_can_take(op.function, name, out, is_taped=bool(parents))
 
     # Before the call, which may overwrite them.
-    saved = {name: _saved(op.function, name, values[name]) for name in to_save if name != OUT}
-    if OUT in to_save:
-        saved |= {name: _preferred(op.function, name, values[name]) for name in op.prefers()}
+    saved = {name: save(op.function, name, values[name]) for name, save in _savers(op, to_save)}
     inputs, targets = _arrays(values), _arrays(outs)
     if trace := tracing.current.get():
         trace.note_nodes(value._node for value in values.values() if isinstance(value, Tensor))
@@ -38,10 +42,10 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
     else:
         for array in (*inputs.values(), *targets.values()):
             tracing.refuse_stray(op.function, array)
-        results = op.run(device, inputs, targets)
+        results = op.compute(device, inputs, targets)
         note_writes(op.function, [results[name] for name in outs])
     if OUT in to_save:
-        saved[OUT] = _saved(op.function, OUT, Tensor._of(results[OUT]))
+        saved[OUT] = Saved(op.function, OUT, results[OUT], results[OUT])
         if trace:
             trace.note_saved([saved[OUT]])
 
@@ -52,7 +56,51 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
         # A leaf stays a parameter. Any other tensor is now this op's result.
         if isinstance(out, Tensor) and not (out._node and out._node.op is None):
             out._node = node
+    if (runs := observed.get()) is not None and len(results) == 1:
+        runs.append(Run(_TensorKind(), op, values, outs, returned))
     return returned
+
+
+class _TensorKind(Kind):
+    def array_of(self, operand: Any) -> Any:
+        return operand._array if isinstance(operand, Tensor) else operand
+
+    def finish(self, op: Op, values: Values, places: dict[str, int], result: Any) -> Finish:
+        of, function = Tensor._of, op.function
+        if result._node is None:
+            return lambda array, *_: of(array)
+        taped = [(name, places[name]) for name in result._node.parents]
+        to_save = _to_save(op, values, result._node.parents)
+        tensors = [(n, places[n]) for n in to_save if isinstance(values.get(n), Tensor)]
+        rest = [name for name in to_save if name not in dict(tensors)]
+        savers = [(name, save, places.get(name)) for name, save in _savers(op, rest)]
+        numbers = {name: value for name, value in values.items() if name not in places}
+        saves_result = OUT in to_save
+
+        def finish(array: Array, *operands: Any) -> Tensor:
+            parents, saved = {}, {}
+            for name, place in taped:
+                parents[name] = operands[place]._node
+            for name, place in tensors:
+                held = operands[place]._array
+                saved[name] = Saved(function, name, held, held)
+            for name, save, at in savers:
+                saved[name] = save(function, name, numbers[name] if at is None else operands[at])
+            if saves_result:
+                saved[OUT] = Saved(function, OUT, array, array)
+            return of(array, Node(array, op, parents, saved))
+
+        return finish
+
+
+def _to_save(op: Op, values: Values, parents: Collection[str]) -> Collection[str]:
+    return op.saves(values, parents) if parents and op.by_formula != op.results else ()
+
+
+def _savers(op: Op, to_save: Collection[str]) -> list[tuple[str, Callable[..., Saved]]]:
+    """The values that the tape keeps, each with the function that keeps it."""
+    savers: list[tuple[str, Callable[..., Saved]]] = [(n, _saved) for n in to_save if n != OUT]
+    return savers + [(name, _preferred) for name in (op.prefers() if OUT in to_save else ())]
 
 
 def _arrays(values: Values) -> dict[str, Any]:
@@ -82,15 +130,19 @@ def _check_can_take(function: str, name: str, out: Tensor, *, is_taped: bool) ->
 
 def _saved(function: str, name: str, value: Any) -> Saved:
     if isinstance(value, Tensor):
-        return Saved(function, name, value.detach(), value._array)
+        return Saved(function, name, value._array, value._array)
     array = value if isinstance(value, np.ndarray) else None
     return Saved(function, name, snapshot(function, name, value), array)
 
 
 def _preferred(function: str, name: str, value: Tensor) -> Saved:
-    saved = _saved(function, name, value)
+    array = value._array
+    saved = Saved(function, name, array, array)
     saved.is_preferred = True
-    # No other library runs during a replay.
-    if is_shared(value._array) and not tracing.current.get():
+    if tracing.current.get():  # No other library runs during a replay.
+        return saved
+    if type(array) is np.ndarray and array.size <= _CHEAP_TO_COPY:
+        saved.value = array.copy("K")
+    elif is_shared(array):
         saved.keep_copy()
     return saved

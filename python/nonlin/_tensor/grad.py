@@ -4,7 +4,9 @@ from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from nonlin import _core
 from nonlin._ops.dispatch import apply, call
+from nonlin._ops.flush import flush_subnormals
 from nonlin._ops.moves import Copy, Separate
 from nonlin._ops.op import OUT, first_order_only
 from nonlin._tensor import tracing
@@ -28,7 +30,8 @@ def grad(output: Tensor, inputs: Iterable[Tensor] | Tensor, dy: Any = None) -> t
     if trace := tracing.current.get():
         trace.note_nodes([last, *wanted])
 
-    with no_grad():
+    # Each op's gradients are flushed or not as the op was.
+    with no_grad(), flush_subnormals(False):
         found = _walk(last, _copy(1.0 if dy is None else dy, output), set(wanted))
         by_device: dict[str, dict[str, Tensor]] = {}
         for index, (node, tensor) in enumerate(zip(wanted, inputs, strict=True)):
@@ -82,6 +85,7 @@ def _walk(last: Node, dy: Tensor, wanted: set[Node]) -> dict[Node, Tensor]:
             continue
         if node.result in node.op.by_formula or any(n in need for n in node.op.third_order_in):
             raise first_order_only(node.op)
+        _core.flush_choice.set(bool(node.op.flush))
         parts = dict(node.op.gradients({node.result: gradient}, _saved_values(node), need))
         del gradient
         for name in filter(parts.__contains__, need):
@@ -109,8 +113,8 @@ def _saved_values(node: Node) -> dict[str, Any]:
             else:
                 trace.saved_outside.add(saved)
     return {
-        saved.name: Tensor._of(trace.recalled(saved, saved.value._array))
-        if trace and isinstance(saved.value, Tensor)
+        saved.name: Tensor._of(trace.recalled(saved, saved.value) if trace else saved.value)
+        if saved.is_tensor
         else saved.value
         for saved in used
     }

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from nonlin import _core
 from nonlin._array.layouts import may_overlap, owner_of
 from nonlin._array.overlaps import OverlapIndex
 from nonlin._array.shapes import Shape
@@ -20,6 +21,7 @@ from nonlin._device.recording import buffer_of
 from nonlin._ops.op import OUT, Op
 
 is_taping = ContextVar("is_taping", default=True)
+_core.key_by_setting(is_taping)
 
 
 @contextmanager
@@ -36,9 +38,10 @@ def _is_intact(reference: "weakref.ref[Saved]") -> bool:
     return (saved := reference()) is not None and not saved.overwritten_by
 
 
-#: The saved values by address. They wait in `_unindexed`, by id, since most meet no write.
+#: The saved values by address. They wait in `_unindexed`, since most meet no write.
 _index = OverlapIndex(_is_intact)
-_unindexed: dict[int, "weakref.ref[Saved]"] = {}
+_unindexed: set["weakref.ref[Saved]"] = set()
+_forget = _unindexed.discard
 _lock = threading.RLock()
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
@@ -52,21 +55,24 @@ class Saved:
     """A value that a gradient needs, and that knows whether it has been overwritten."""
 
     __slots__ = (
-        "__weakref__", "array", "function", "is_preferred", "name", "overwritten_by", "value",
+        "__weakref__", "array", "function", "is_preferred", "is_tensor", "name", "overwritten_by",
+        "value",
     )  # fmt: skip
 
     def __init__(self, function: str, name: str, value: Any, array: Array | None) -> None:
-        self.function, self.name, self.value, self.array = function, name, value, array
+        self.function, self.name = function, name
+        self.value, self.array = value, array
+        #: Whether the gradient gets a Tensor of the value. Anything else is saved as a snapshot.
+        self.is_tensor = value is array
         #: Whether the gradient can do without it, as Op.prefers says.
         self.is_preferred = False
         self.overwritten_by: str | None = None
         if array is not None:
-            _unindexed[id(self)] = weakref.ref(self)
+            _unindexed.add(weakref.ref(self, _forget))
 
     def keep_copy(self) -> None:
         """For a Tensor, in case of a write that nobody notices."""
-        array = self.value._array
-        self.value._array = device_named(device_name(array)).copy(array)
+        self.value = device_named(device_name(self.value)).copy(self.value)
 
     def check(self, recorded_writer: str | None = None) -> None:
         if writer := self.overwritten_by or recorded_writer:
@@ -75,18 +81,15 @@ class Saved:
                 f"which {writer} has since overwritten; take the gradient before writing"
             )
 
-    def __del__(self) -> None:
-        _unindexed.pop(id(self), None)
-
 
 def saved_in(arrays: Iterable[Array]) -> list[Saved]:
     """The saved values that share memory with these, and have not been overwritten."""
     found = []
     for array in arrays:
         with _lock:
-            for key in list(_unindexed):
-                saved = (reference := _unindexed.pop(key, None)) and reference()
-                if saved and saved.array is not None:
+            for reference in _unindexed.copy():
+                _unindexed.discard(reference)
+                if (saved := reference()) and saved.array is not None:
                     _index.add(saved.array, weakref.ref(saved))
             near = [reference() for reference in _index.near(array)]
         found += [saved for saved in near if saved and _overlap(saved.array, array)]
@@ -142,3 +145,6 @@ class Node:
         self.result = result
         #: Higher than its parents'.
         self.number = next(node_numbers)
+
+
+_core.key_by_attributes(Node, [])

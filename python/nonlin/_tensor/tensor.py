@@ -22,6 +22,7 @@ from nonlin._ops.arithmetic import Binary, Matmul, Sum, negate
 from nonlin._ops.dispatch import apply
 from nonlin._ops.moves import Cast, Copy, Move, Reshape, Transpose
 from nonlin._ops.op import OUT
+from nonlin._ops.plans import planned
 from nonlin._runtime.arguments import Flag, flag
 from nonlin._runtime.names import refuse_unknown
 from nonlin._tensor import tracing
@@ -31,6 +32,7 @@ from nonlin._tensor.tape import Node, is_taping, no_grad, note_shared
 def _operator(
     op: Binary | Matmul, *, reflected: bool = False
 ) -> Callable[["Tensor", Any], "Tensor"]:
+    @planned
     def method(self: "Tensor", other: Any) -> "Tensor":
         result: Tensor = apply(
             op, {"a": other, "b": self} if reflected else {"a": self, "b": other}
@@ -83,9 +85,9 @@ class Tensor:
                 raise TypeError(f"Tensor: requires_grad with dtype {self.dtype}; expected a float")
             self._node = Node(self._array)
 
-    @classmethod
-    def _of(cls, array: Array, node: Node | None = None) -> "Tensor":
-        tensor = object.__new__(cls)
+    @staticmethod
+    def _of(array: Array, node: Node | None = None) -> "Tensor":
+        tensor = object.__new__(Tensor)
         tensor._array, tensor._node, tensor._views = array, node, None
         return tensor
 
@@ -165,11 +167,13 @@ class Tensor:
             apply(Copy("assign", self.dtype), {"value": value, "like": self}, self.detach())
         return self
 
+    @planned
     def sum(self, axis: Axis = None, keepdims: Flag = False, **unknown: NoReturn) -> "Tensor":
         if unknown:
             refuse_unknown("sum", self.sum, unknown)
         return self._apply(Sum("sum", self.shape, axis, keepdims))  # type: ignore[arg-type]
 
+    @planned
     def mean(self, axis: Axis = None, keepdims: Flag = False, **unknown: NoReturn) -> "Tensor":
         if unknown:
             refuse_unknown("mean", self.mean, unknown)
@@ -206,6 +210,7 @@ class Tensor:
     __rtruediv__ = _operator(Binary("divide"), reflected=True)
     __matmul__, __rmatmul__ = _operator(Matmul()), _operator(Matmul(), reflected=True)
 
+    @planned
     def __neg__(self) -> "Tensor":
         result: Tensor = negate(self)
         return result
@@ -284,6 +289,9 @@ class Tensor:
             "stream": LEGACY_STREAM,
             "version": 3,
         }
+
+
+_core.key_by_attributes(Tensor, ["_array", "_node"])
 
 
 def _array_of(data: Any) -> Array:

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from contextvars import ContextVar
 
+from nonlin import _core
 from nonlin._array.layouts import owner_of
 from nonlin._array.types import Array
 from nonlin._core import BackendError
@@ -44,10 +45,11 @@ class Tracer(ABC):
     def run(
         self, op: Op, device: Device, values: Values, outs: Values, *plain: Collection[str]
     ) -> dict[str, Array]:
-        """As Op.run. `plain` names the values, and then the outs, that did not come as Tensors."""
+        """As Op.compute. `plain` names the values, and then the outs, that were not Tensors."""
 
 
 current: ContextVar[Tracer | None] = ContextVar("trace", default=None)
+_core.key_by_setting(current)
 
 
 def constant(array: Array) -> Array:

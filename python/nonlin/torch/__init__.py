@@ -24,6 +24,7 @@ for _name in __all__:
 # The compiler then runs these on its stand-in tensors, and finds the adapter's operator.
 _torch.compiler.allow_in_graph(
     [
+        _functions._apply,
         *(getattr(_functions, name) for name in _functions.__all__),
         *(layer for layer in vars(_nl).values() if isinstance(layer, _Layer)),
         *_nl.ACTIVATIONS.values(),

@@ -9,7 +9,8 @@ from torch import Tensor
 
 import nonlin as nl
 from nonlin._interop.torch import private
-from nonlin._ops.activations.activation import Activation
+from nonlin._ops.op import Flush
+from nonlin._ops.plans import planned
 from nonlin._ops.softmax import Softmax
 from nonlin._runtime.arguments import choice, integer
 from nonlin.torch import _autocast
@@ -26,6 +27,8 @@ __all__ = [
 _SOFTPLUS_THRESHOLD = 20.0
 #: Rounded up, as float32 rounds it, so that hardsigmoid is flat from -3 and 3 on.
 _SIXTH = math.nextafter(1 / 6, 1)
+_WIDE = {torch.float32, torch.float64}
+_GATED = ("gelu", "gelu_tanh", "swish", "mish")
 
 
 def _floating(function: str, input: Tensor, name: str = "input") -> Tensor:
@@ -37,39 +40,40 @@ def _floating(function: str, input: Tensor, name: str = "input") -> Tensor:
     return input
 
 
-def _apply(activation: Activation, input: Tensor, inplace: bool = False, **params: float) -> Tensor:
-    _floating(activation.__name__, input)
-    if inplace:
-        return activation(input, out=input, **params)
-    return activate(activation, input, params)
+@planned
+def _apply(name: str, input: Tensor, inplace: bool = False, **params: float) -> Tensor:
+    """It takes the activation by name, which the compiler can put into a graph."""
+    # Other values keep their subnormals, since people take their logarithm.
+    flush: Flush = "all" if name in _GATED else "gradients"
+    return activate(nl.ACTIVATIONS[name], _floating(name, input), params, flush, inplace)
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     """max(x, 0)."""
-    return _apply(nl.relu, input, inplace)
+    return _apply("relu", input, inplace)
 
 
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     """clip(x, 0, 6)."""
-    return _apply(nl.relu6, input, inplace)
+    return _apply("relu6", input, inplace)
 
 
 def hardtanh(
     input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Tensor:
     """clip(x, min_val, max_val)."""
-    return _apply(nl.brelu, input, inplace, t_min=min_val, t_max=max_val)
+    return _apply("brelu", input, inplace, t_min=min_val, t_max=max_val)
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """x if x >= 0, else negative_slope * x."""
-    return _apply(nl.leaky_relu, input, inplace, alpha=negative_slope)
+    return _apply("leaky_relu", input, inplace, alpha=negative_slope)
 
 
 def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
     """x if x > threshold, else value."""
     if value == 0:
-        return _apply(nl.thresholded_relu, input, inplace, threshold=threshold)
+        return _apply("thresholded_relu", input, inplace, threshold=threshold)
     # The kernel has no value but 0, and filling in another is all that there is to do.
     fill = _floating("threshold", input).masked_fill_ if inplace else input.masked_fill
     return fill(input <= threshold, value)
@@ -77,67 +81,67 @@ def threshold(input: Tensor, threshold: float, value: float, inplace: bool = Fal
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """x if x > 0, else alpha * (exp(x) - 1)."""
-    return _apply(nl.elu, input, inplace, alpha=alpha)
+    return _apply("elu", input, inplace, alpha=alpha)
 
 
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     """1.0507 * elu(x, 1.6733), with both constants in full."""
-    return _apply(nl.selu, input, inplace)
+    return _apply("selu", input, inplace)
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """x * Phi(x), or with approximate="tanh" the usual approximation of that."""
     is_exact = choice("gelu", "approximate", approximate, ("none", "tanh")) == "none"
-    return _apply(nl.gelu if is_exact else nl.gelu_tanh, input)
+    return _apply("gelu" if is_exact else "gelu_tanh", input)
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """x * sigmoid(x)."""
-    return _apply(nl.silu, input, inplace)
+    return _apply("swish", input, inplace)
 
 
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
     """x * tanh(softplus(x))."""
-    return _apply(nl.mish, input, inplace)
+    return _apply("mish", input, inplace)
 
 
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     """x * clip(x + 3, 0, 6) / 6."""
-    return _apply(nl.hard_swish, input, inplace)
+    return _apply("hard_swish", input, inplace)
 
 
 def sigmoid(input: Tensor) -> Tensor:
     """1 / (1 + exp(-x))."""
-    return _apply(nl.sigmoid, input)
+    return _apply("sigmoid", input)
 
 
 def logsigmoid(input: Tensor) -> Tensor:
     """log(sigmoid(x))."""
-    return _apply(nl.logsigmoid, input)
+    return _apply("logsigmoid", input)
 
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     """clip(x / 6 + 1 / 2, 0, 1)."""
-    return _apply(nl.hard_sigmoid, input, inplace, slope=_SIXTH)
+    return _apply("hard_sigmoid", input, inplace, slope=_SIXTH)
 
 
 def tanh(input: Tensor) -> Tensor:
     """The hyperbolic tangent."""
-    return _apply(nl.tanh, input)
+    return _apply("tanh", input)
 
 
 def softsign(input: Tensor) -> Tensor:
     """x / (1 + abs(x))."""
-    return _apply(nl.softsign, input)
+    return _apply("softsign", input)
 
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = _SOFTPLUS_THRESHOLD) -> Tensor:
     """log(1 + exp(beta * x)) / beta. With a threshold below 20, x where beta * x is above it."""
     x = _autocast.widened(_floating("softplus", input), on=("cuda",))
     if isinstance(beta, int | float | torch.SymInt | torch.SymFloat) and beta < 0:
-        y = -_apply(nl.softplus, -x, beta=-beta)
+        y = -_apply("softplus", -x, beta=-beta)
     else:
-        y = _apply(nl.softplus, x, beta=beta)
+        y = _apply("softplus", x, beta=beta)
     if threshold >= _SOFTPLUS_THRESHOLD:
         return y
     return torch.where(x * beta > threshold, x, y)
@@ -145,17 +149,17 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = _SOFTPLUS_THRE
 
 def tanhshrink(input: Tensor) -> Tensor:
     """x - tanh(x)."""
-    return _apply(nl.tanh_shrink, input)
+    return _apply("tanh_shrink", input)
 
 
 def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     """x if abs(x) > lambd, else 0."""
-    return _apply(nl.hard_shrink, input, threshold=lambd)
+    return _apply("hard_shrink", input, threshold=lambd)
 
 
 def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     """sign(x) * max(abs(x) - lambd, 0)."""
-    return _apply(nl.softshrink, input, threshold=lambd)
+    return _apply("softshrink", input, threshold=lambd)
 
 
 def relu_(input: Tensor) -> Tensor:
@@ -208,6 +212,8 @@ def log_softmax(
 def _along_rows(
     layer: Softmax, input: Tensor, dim: int | None, stacklevel: int, dtype: torch.dtype | None
 ) -> Tensor:
+    if dim is not None and dtype is None and getattr(input, "dtype", None) in _WIDE:
+        return layer(input, dim)
     function = layer.__name__
     x = _floating(function, input if dtype is None else input.to(dtype))
     if dim is None:

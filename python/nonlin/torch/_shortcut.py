@@ -1,27 +1,37 @@
 """An activation of a plain CPU tensor, straight to the activation's own shortcut in C++."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from nonlin._array.snapshots import may_change
-from nonlin._array.types import Array
-from nonlin._core import array_at, limit_threads
-from nonlin._interop.torch import modes, preferred
-from nonlin._interop.torch.memory import array_of, flat_array_of, new_like
+from nonlin._core import flush_choice, limit_threads
+from nonlin._interop.torch import memory, modes, preferred
+from nonlin._interop.torch.memory import array_of, new_like
 from nonlin._ops.activations.activation import Activation
+from nonlin._ops.activations.ops import Backward, Forward
+from nonlin._ops.dispatch import apply
+from nonlin._ops.op import OUT, Flush
+from nonlin._ops.plans import observed, planned
 
+Params = dict[str, float]
 _TYPES = (torch.float32, torch.float64)
 
 
-def activate(activation: Activation, x: torch.Tensor, params: dict[str, float]) -> torch.Tensor:
-    """The same as `activation(x, **params)`, for one that saves x or y."""
-    if not _is_plain(x):
-        return activation(x, **params)
+def activate(
+    activation: Activation, x: torch.Tensor, params: Params, flush: Flush, inplace: bool
+) -> torch.Tensor:
+    """For one that saves x or y. `flush` holds unless flush_subnormals() says otherwise."""
+    if inplace or not _is_plain(x):
+        op = Forward(activation.__name__, activation._declaration, params, flush=flush)
+        return apply(op, {"x": x}, x if inplace else None)
+    if (enabled := flush_choice.get()) is not None:
+        flush = "all" if enabled else ""
     if x.requires_grad and torch.is_grad_enabled():
-        return NonlinActivation.apply(x, activation, params)
-    return _forward(x, activation, params)
+        return NonlinActivation.apply(x, (activation, params, flush))
+    return _forward(x, activation, params, flush)
 
 
 def _is_plain(x: torch.Tensor) -> bool:
@@ -31,7 +41,7 @@ def _is_plain(x: torch.Tensor) -> bool:
         and x.is_cpu
         and x.layout is torch.strided
         and x.ndim > 0
-        and not (x.is_nested or modes.is_traced() or modes.may_be_transformed())
+        and not (x.is_nested or modes.is_watched())
     )
 
 
@@ -44,66 +54,67 @@ def _is_like(saved: torch.Tensor, dy: torch.Tensor) -> bool:
     )
 
 
-def _forward(x: torch.Tensor, activation: Activation, params: dict[str, float]) -> torch.Tensor:
-    if (flat := flat_array_of(x)) is not None:
-        y = torch.empty_like(x)
-        activation(flat, out=_flat_like(y, flat), **params)
-        return y
+@planned
+def _forward(x: torch.Tensor, activation: Activation, params: Params, flush: Flush) -> torch.Tensor:
+    if observed.get() is not None:  # A plan is made from an op.
+        op = Forward(activation.__name__, activation._declaration, params, flush=flush)
+        return memory.run(op, {"x": x}, {})[OUT]
     array = array_of(activation.__name__, "input", x)
     y, out = new_like(x, array)
-    limit = limit_threads(torch.get_num_threads())
-    try:
-        activation(array, out=out, **params)
-    finally:
-        limit_threads(limit)
+    _run(activation, flush == "all", array, out=out, **params)
     return y
 
 
+@planned
 def _backward(
-    dy: torch.Tensor, name: str, saved: torch.Tensor, activation: Activation, params: dict[str, Any]
+    dy: torch.Tensor,
+    name: str,
+    saved: torch.Tensor,
+    activation: Activation,
+    params: Params,
+    flushes: bool,
 ) -> torch.Tensor:
-    if (flat_dy := flat_array_of(dy)) is not None and (flat := flat_array_of(saved)) is not None:
-        dx = torch.empty_like(saved)
-        activation.backward(flat_dy, out=_flat_like(dx, flat), **{name: flat}, **params)
-        return dx
-    function = activation.__name__
-    point = array_of(function, name, saved)
+    # Hooks may have put any tensor in the place of the saved one.
+    is_direct = not torch.is_grad_enabled() and _is_plain(dy) and _is_like(saved, dy)
+    if not is_direct or observed.get() is not None:
+        op = Backward(f"{activation.__name__}.backward", activation._declaration, params)
+        return _run(apply, flushes, op, {"dy": dy, name: saved})
+    point = array_of(activation.__name__, name, saved)
     dx, out = new_like(saved, point)
-    limit = limit_threads(torch.get_num_threads())
-    try:
-        activation.backward(array_of(function, "dy", dy), out=out, **{name: point}, **params)
-    finally:
-        limit_threads(limit)
+    gradient = array_of(activation.__name__, "dy", dy)
+    _run(activation.backward, flushes, gradient, out=out, **{name: point}, **params)
     return dx
 
 
-def _flat_like(new: torch.Tensor, flat: Array) -> Array:
-    return array_at(new, new.data_ptr(), flat.shape, flat.strides, flat.dtype, True)
+def _run(function: Callable[..., Any], flushes: bool, /, *args: Any, **kwargs: Any) -> Any:
+    limit, token = limit_threads(torch.get_num_threads()), flush_choice.set(flushes)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        flush_choice.reset(token)
+        limit_threads(limit)
 
 
 class NonlinActivation(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(
-        ctx: Any, x: torch.Tensor, activation: Activation, params: dict[str, float]
-    ) -> torch.Tensor:
-        y = _forward(x, activation, params)
-        ctx.call = activation, copy.deepcopy(params) if may_change(params.values()) else params
-        if activation._declaration.saturates:
+    def forward(ctx: Any, x: torch.Tensor, call: tuple[Activation, Params, Flush]) -> torch.Tensor:
+        activation, params, _ = call
+        y = _forward(x, *call)
+        ctx.call = copy.deepcopy(call) if params and may_change(params.values()) else call
+        declaration = activation._declaration
+        if declaration.saturates:
             ctx.watch = preferred.Watch(x)
             ctx.save_for_backward(y, preferred.to_save(x))
         else:
-            ctx.save_for_backward(y if activation.saves == "y" else x)
+            ctx.save_for_backward(y if declaration.saves == "y" else x)
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        (activation, params), (saved, *x) = ctx.call, ctx.saved_tensors
-        name = activation.saves
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor, None]:
+        (activation, params, flush), (saved, *x) = ctx.call, ctx.saved_tensors
+        name = activation._declaration.saves
         if x and ctx.watch.is_intact(
-            x[0], lambda: preferred.are_equal(_forward(x[0], activation, params), saved)
+            x[0], lambda: preferred.are_equal(_forward(x[0], *ctx.call), saved)
         ):
             name, saved = "x", preferred.to_use(x[0])
-        # Hooks may have put any tensor in the place of the saved one.
-        if torch.is_grad_enabled() or not _is_plain(dy) or not _is_like(saved, dy):
-            return activation.backward(dy, **{name: saved}, **params), None, None
-        return _backward(dy, name, saved, activation, params), None, None
+        return _backward(dy, name, saved, activation, params, bool(flush)), None

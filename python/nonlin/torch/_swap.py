@@ -6,14 +6,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-import nonlin as nl
+from nonlin.torch import _autocast, _modules
 from nonlin.torch import _functions as F
-from nonlin.torch import _modules
 
 
 class QuickGELU(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
-        return nl.swish(input, 1.702)
+        return F._apply("swish", input, beta=1.702)
 
 
 class ClippedGELU(nn.Module):
@@ -23,12 +22,12 @@ class ClippedGELU(nn.Module):
 
 class ReLUSquared(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
-        return nl.square(F.relu(input))
+        return F._apply("square", F.relu(input))
 
 
 class SqrtSoftplus(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
-        return nl.sqrt(F.softplus(input))
+        return F._apply("sqrt_softplus", _autocast.widened(input, on=("cuda",)))
 
 
 #: Our class, and the attributes that it needs and the other one lacks.

@@ -74,6 +74,17 @@ def test_hugging_faces_activations(transformers):
     assert not any("elu" in name or name in ("silu", "mish", "tanh") for name in left)
 
 
+@pytest.mark.heavy
+def test_a_swapped_sqrt_of_softplus_keeps_its_tail(transformers):
+    from transformers.activations import ACT2FN
+
+    module, x = ACT2FN["sqrtsoftplus"], torch.tensor([-110.0], requires_grad=True)
+    assert nt.swap(module) == 1
+    y = module(x)
+    (dx,) = torch.autograd.grad(y, x)
+    assert [y.item(), dx.item()] == pytest.approx([1.2995814e-24, 6.4979071e-25], rel=4e-7, abs=0)
+
+
 def logits_and_gradients(model):
     tokens = torch.randint(1000, 20000, (1, 12), generator=torch.Generator().manual_seed(0))
     output = model(tokens, labels=tokens)

@@ -3,6 +3,7 @@
 import nonlin as nl
 import numpy as np
 import pytest
+from arithmetic import mp
 from arrays import derivative
 
 INF, NAN = np.inf, np.nan
@@ -30,6 +31,10 @@ CASES = {
         (nl.atan, 2, 2**33, -3.1554436e-30),
         (nl.swish, 1, 2e7, 1),
         (nl.elu, 1, 100, 1),
+    ],
+    "a root of what has underflowed": [
+        (nl.sqrt_softplus, 0, -110, 1.2995814e-24),
+        (nl.sqrt_softplus, 1, -110, 6.4979071e-25),
     ],
     "near a pole": [(nl.asin, 1, 1 - 2**-20, 724.07752)],
     "a huge argument": [(nl.sin, 0, 2.0**100, -0.87218361)],
@@ -64,6 +69,11 @@ def test_in_float32(kind):
 
 def test_the_square_is_not_rounded_before_exp():
     np.testing.assert_allclose(nl.gelu(-30.0), -1.4720141781444561e-196, rtol=4 * 2.0**-52)
+
+
+def test_the_double_that_is_nearest_to_a_zero_of_cos():
+    x = 6381956970095103 * 2.0**797
+    np.testing.assert_allclose(nl.cos(x), float(mp.cos(x)), rtol=4 * 2.0**-52)
 
 
 def test_a_clamp_on_x_is_not_tested_on_y():

@@ -24,7 +24,7 @@ def test_a_layer_is_documented_and_can_be_pickled(name):
 def test_the_public_names():
     others = {"ACTIVATIONS", "silu", "empty_cache", "get_num_threads", "info", "set_num_threads"}
     others |= {"Tensor", "from_dlpack", "backends", "use_backend", "BackendError", "SelectedRows"}
-    others |= {"grad", "no_grad", "capture", *LAYERS}
+    others |= {"grad", "no_grad", "capture", "flush_subnormals", *LAYERS}
     public = {name for name in dir(nl) if not name.startswith("_")}
     assert public - {"torch"} == {*nl.ACTIVATIONS, *others}  # It is there once it is imported.
     assert nl.silu is nl.swish

@@ -15,9 +15,10 @@ from records import DEFAULT_CASES
 
 ROOT = Path(__file__).parents[3]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+WITH_EXAMPLES = [page for page in PAGES if "\n>>>" in page.read_text()]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if ">>>" in p.read_text()], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_examples(page):
     text = page.read_text().replace("```", "")
     examples = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
@@ -69,7 +70,7 @@ def test_the_reference_gives_the_real_defaults_and_saves():
         for names, saves in re.findall(r"^\| (`.*?) \| .* \| (x|y|None)\b[^|]*\|$", table, re.M)
         for name, defaults in re.findall(r"`(\w+)(?:\((.*?)\))?`", names.split(", also")[0])
     ]
-    assert len(entries) >= 41
+    assert len(entries) >= 42
     for name, defaults, saves in entries:
         assert nl.ACTIVATIONS[name].params == eval(f"dict({defaults})")
         assert str(nl.ACTIVATIONS[name].saves) == saves

@@ -84,10 +84,8 @@ def allowed_error(case, order, x, expected):
 
     tiny = float(np.finfo(compute).tiny)
     allowed = np.where(abs(expected) < tiny, np.maximum(allowed, tiny), allowed)
-    if order > 0 and case.record.crosses_zero:
-        gain = case.record.gain(*args)
-        size = np.longdouble(0.25 * (max(1, abs(gain)) if order == 2 else 1))
-        near_zero = abs(gain * x.astype(np.float64)) <= 3.5
+    if np.any(near_zero := case.record.crosses_zero(order, x.astype(np.float64), *args)):
+        size = np.longdouble(0.25 * (max(1, abs(case.record.gain(*args))) if order == 2 else 1))
         allowed = np.maximum(allowed, near_zero * ULP_BOUNDS[order] * ulp(size, compute))
     if order == 0 and case.record.name == "axpb":
         allowed = np.maximum(allowed, bound * ulp(np.longdouble(args[2]), dtype))

@@ -37,8 +37,8 @@ class Record:
     exact: bool = False
     #: Has no limit at infinity.
     periodic: bool = False
-    #: The derivatives cross zero, and have an absolute allowance for that.
-    crosses_zero: bool = False
+    #: Where the derivative of an order has an absolute allowance, since it crosses zero.
+    crosses_zero: Callable = lambda order, x, *params: False
     #: The backward needs nothing, under these parameters.
     reads_nothing: Callable = lambda *params: False
 
@@ -69,6 +69,17 @@ def sigmoid2(m, x):
 
 def softplus(m, x):
     return m.where(x > 0, x, 0) + m.log1p(m.exp(-abs(x)))
+
+
+def sqrt_softplus(order):
+    def formula(m, x):
+        root, slope = m.sqrt(softplus(m, x)), sigmoid(m, x)
+        first = slope * m.inverse(2 * root)
+        second = first * (sigmoid(m, -x) - first * m.inverse(root))
+        # There softplus is e^x to 43 digits, and further out float64 has no room for it.
+        return m.where(x < -100, m.exp(-abs(x) / 2) / 2**order, (root, first, second)[order])
+
+    return formula
 
 
 def tanh1(m, x):
@@ -111,6 +122,10 @@ def gated(gate):
         lambda m, x, *p: (lambda g: g[0] + x * g[1])(gate(m, x, *p)),
         lambda m, x, *p: (lambda g: 2 * g[1] + x * g[2])(gate(m, x, *p)),
     )
+
+
+def near_gate(order, x, beta=1):
+    return (order > 0) & (abs(beta * x) <= 3.5)
 
 
 def gelu_gate(m, x):
@@ -214,18 +229,18 @@ RECORDS = (
         range=lambda alpha: (min(-alpha, 0), INF),
     ),
     Record("selu", "x", selu(elu), selu(elu1), selu(elu2)),
-    Record("gelu", "x", *gated(gelu_gate), crosses_zero=True),
-    Record("gelu_tanh", "x", *gated(gelu_tanh_gate), crosses_zero=True),
+    Record("gelu", "x", *gated(gelu_gate), crosses_zero=near_gate),
+    Record("gelu_tanh", "x", *gated(gelu_tanh_gate), crosses_zero=near_gate),
     Record(
         "swish", "x", *gated(swish_gate), {"beta": 1.0}, variants=(*GAINS, (0.0,), (-1.3,)),
-        swept=((1.702,),), gain=lambda beta: beta, crosses_zero=True,
+        swept=((1.702,),), gain=lambda beta: beta, crosses_zero=near_gate,
     ),
-    Record("mish", "x", *gated(mish_gate), crosses_zero=True),
+    Record("mish", "x", *gated(mish_gate), crosses_zero=near_gate),
     Record(
         "hard_swish", "x", lambda m, x: x * clip(m, x + 3, 0, 6) / 6,
         lambda m, x: m.where(x >= 3, 1, inside(m, x, -3, 3, (2 * x + 3) / 6)),
         lambda m, x: inside(m, x, -3, 3, m.number(1) / 3),
-        marks=lambda: (-3, -1.5, 3), flat_at=-4, crosses_zero=True,
+        marks=lambda: (-3, -1.5, 3), flat_at=-4, crosses_zero=near_gate,
     ),
     Record(
         "sigmoid", "y", sigmoid, sigmoid1, sigmoid2,
@@ -263,6 +278,10 @@ RECORDS = (
         lambda m, x, b: b * sigmoid1(m, b * x), {"beta": 1.0}, variants=GAINS,
         refused=((0.0,), (-1.0,)), swept=((1.702,),), gain=lambda beta: beta,
         range=lambda beta: (0, INF),
+    ),
+    Record(
+        "sqrt_softplus", "x", *map(sqrt_softplus, range(3)), range=lambda: (0, INF),
+        gain=lambda: 0.5, crosses_zero=lambda order, x: (order == 2) & (x >= 0) & (x <= 2),
     ),
     Record(
         "soft_relu", "y", lambda m, x, t: softplus(m, clip(m, x, -t, t)),

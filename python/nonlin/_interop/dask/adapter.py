@@ -13,7 +13,9 @@ from nonlin._device.device import HOST
 from nonlin._device.recording import Recording
 from nonlin._interop.checks import out_name, type_name
 from nonlin._interop.dask.blocks import DaskBlocks, is_number
+from nonlin._ops.activations.catalog import identity
 from nonlin._ops.dispatch import package_of
+from nonlin._ops.flush import as_chosen
 from nonlin._ops.op import Op, Values
 
 
@@ -28,8 +30,12 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
     _check_lengths_known(op, arrays)
     # A recording runs nothing, but finds every error in the shapes, types and parameters.
     planned = op.run(Recording(HOST), {name: _placeholder(a) for name, a in arrays.items()}, {})
-    op = with_own_fields(op)
-    return dict(op.in_blocks(DaskBlocks(), arrays, {n: r.dtype for n, r in planned.items()}))
+    op, types = with_own_fields(op), {name: result.dtype for name, result in planned.items()}
+    if op.flush != "all" or op.flushes_itself:
+        return dict(op.in_blocks(DaskBlocks(), arrays, types))
+    # The setting makes the copy flush what the blocks add up to, and not their shares.
+    results = as_chosen(op, False).in_blocks(DaskBlocks(), arrays, types)
+    return {name: identity(result) for name, result in results.items()}
 
 
 def _checked(function: str, name: str, value: Any) -> Any:

@@ -24,7 +24,7 @@ class DaskBlocks:
 
     def map(self, op: Op, values: Values, types: Mapping[str, DType]) -> dict[str, Any]:
         if not any(isinstance(value, da.Array) for value in values.values()):
-            return {n: _cast(types[n], r) for n, r in op.run(HOST, values, {}).items()}
+            return {n: _cast(types[n], r) for n, r in op.compute(HOST, values, {}).items()}
         numbers = {name: value for name, value in values.items() if is_number(value)}
         arrays = {name: value for name, value in values.items() if name not in numbers}
         signature = op.signature({name: np.shape(value) for name, value in values.items()})
@@ -99,7 +99,7 @@ def _run(
     values = {**numbers, **arrays}
     if widened and result_type(values[widened]).itemsize == 2:
         values[widened] = _cast(FLOAT32, values[widened])
-    return op.run(HOST, values, {})
+    return op.compute(HOST, values, {})
 
 
 def _pick(name: str, new_axes: Axes, dtype: DType, results: Any) -> Any:

@@ -45,7 +45,7 @@ def call_sparse(kind: type[Entries], op: Op, values: Values, outs: Values) -> di
     if len(entries) == 1:
         _check_keeps_zero(kind, op, lead.values.dtype)
     stored = {name: _values_at(own, lead) for name, own in entries.items()}
-    return {name: lead.with_values(result) for name, result in op.run(HOST, stored, {}).items()}
+    return {name: lead.with_values(result) for name, result in op.compute(HOST, stored, {}).items()}
 
 
 def _check(kind: type[Entries], op: Op, values: Values, outs: Values) -> None:

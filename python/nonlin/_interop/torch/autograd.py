@@ -68,6 +68,7 @@ def gradients(ctx: Any, incoming: Sequence[torch.Tensor | None]) -> list[torch.T
         # A GPU's backward runs on another thread, which has not seen use_backend().
         context = copy_context()
         context.run(_core.backend_choice.set, ctx.backend)
+        context.run(_core.flush_choice.set, bool(op.flush))
         saved = ctx.saved.values(ctx.saved_tensors)
         if ctx.watches:
             saved = context.run(_best_of, op, saved, ctx.watches)

@@ -17,13 +17,13 @@ from nonlin._device.dlpack import bfloat16
 from nonlin._device.gpu import Gpu
 from nonlin._interop.checks import check_real
 from nonlin._interop.torch import private, storages
+from nonlin._interop.torch.plans import TorchKind
 from nonlin._ops.op import Op, Values
+from nonlin._ops.plans import Run, observed, planned
 
 _NUMPY_TYPES: dict[torch.dtype, DType] = {
     getattr(torch, dtype.name): np.dtype(dtype.name) for dtype in map(np.dtype, "?bhiqBHIQefd")
 }
-#: So few elements are never shared among threads.
-_SMALL = 4096
 
 
 def check_tensor(function: str, name: str, tensor: torch.Tensor) -> None:
@@ -53,20 +53,6 @@ def array_of(function: str, name: str, tensor: torch.Tensor) -> Array:
     if tensor.is_cpu:
         return array_at(tensor, address, tensor.shape, strides, dtype, True)
     return RemoteArray.at(str(tensor.device), tensor, address, tensor.shape, strides, dtype)
-
-
-def flat_array_of(tensor: torch.Tensor) -> Array | None:
-    """A quicker array_of() for a small, contiguous CPU tensor. None for any other."""
-    size, dtype, address = tensor.numel(), _NUMPY_TYPES[tensor.dtype], tensor.data_ptr()
-    if (
-        size > _SMALL
-        or not tensor.is_contiguous()
-        or address == tensor.storage_offset() * dtype.itemsize
-        or tensor.is_neg()
-        or private.is_zero_tensor(tensor)
-    ):
-        return None
-    return array_at(tensor, address, (size,), (dtype.itemsize,), dtype, True)
 
 
 def tensor_of(result: Array) -> torch.Tensor:
@@ -140,18 +126,23 @@ def device_for(values: Iterable[object]) -> Device:
     return _HOST
 
 
+@planned
 def run(op: Op, values: Values, outs: Values) -> dict[str, Any]:
     """Below autograd, which learns only that the tensors among `outs` have changed."""
     device = device_for((*outs.values(), *values.values()))
     limit = limit_threads(torch.get_num_threads())
     try:
-        results = op.run(device, _arrays(op.function, values), _arrays(op.function, outs))
+        results = op.compute(device, _arrays(op.function, values), _arrays(op.function, outs))
     finally:
         limit_threads(limit)
     for out in outs.values():
         if isinstance(out, torch.Tensor):
             torch.autograd.graph.increment_version(out)
-    return {name: outs[name] if name in outs else tensor_of(a) for name, a in results.items()}
+    tensors = {name: outs[name] if name in outs else tensor_of(a) for name, a in results.items()}
+    if (runs := observed.get()) is not None:
+        kind = TorchKind(functools.partial(array_of, op.function, "an operand"))
+        runs.append(Run(kind, op, values, outs, tensors))
+    return tensors
 
 
 def _arrays(function: str, values: Values) -> dict[str, Any]:

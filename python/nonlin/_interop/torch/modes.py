@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import torch
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from nonlin._interop.torch import private
 
@@ -17,7 +18,18 @@ def is_traced() -> bool:
 
 
 def may_be_transformed() -> bool:
-    return bool(private.is_under_torch_func() or private.is_in_dual_level())
+    return bool(private.is_under_torch_func() or private.dual_level() >= 0)
+
+
+def is_watched() -> bool:
+    """Either of those two, or that the compiler is reading this code. In one frame, for speed."""
+    return (  # type: ignore[no-any-return]
+        is_dynamo_compiling()
+        or private.dispatch_mode_count() > 0
+        or private.is_jit_tracing()
+        or private.is_under_torch_func()
+        or private.dual_level() >= 0
+    )
 
 
 def refuse_transforms(function: str, tensors: Iterable[torch.Tensor]) -> None:

@@ -1,5 +1,7 @@
 """Every private interface of PyTorch that nonlin uses, and why no public one will do."""
 
+import functools
+
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -11,6 +13,8 @@ dispatch_mode_count = torch._C._len_torch_dispatch_stack
 is_jit_tracing = torch._C._is_tracing
 #: Under torch.func, a tensor's memory lacks its batch or its tangent.
 is_under_torch_func = torch._C._are_functorch_transforms_active
+#: From 0 up, a tensor may have a tangent. Asking each with unpack_dual() takes far longer.
+dual_level = functools.partial(getattr, forward_ad, "_current_level")
 #: Whether two tensors share a storage and a version counter. Comparing addresses would miss the
 #: second, and empty tensors.
 is_alias = torch._C._is_alias_of
@@ -38,11 +42,6 @@ def use_count(storage: torch.UntypedStorage) -> int:
 def is_being_compiled(value: object) -> bool:
     """Whether the compiler is tracing its backward. is_compiling() also holds in an export."""
     return isinstance(value, FunctionalTensor)
-
-
-def is_in_dual_level() -> bool:
-    """Whether any tensor may have a tangent. Asking each with unpack_dual() takes far longer."""
-    return bool(forward_ad._current_level >= 0)
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

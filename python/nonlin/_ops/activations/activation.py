@@ -15,6 +15,7 @@ from nonlin._ops.activations.ops import Backward, DoubleBackward, Forward
 from nonlin._ops.activations.page import page
 from nonlin._ops.dispatch import apply, call
 from nonlin._ops.elementwise import Recipe
+from nonlin._ops.plans import planned
 
 _MISSING = object()
 
@@ -42,6 +43,7 @@ class Activation(_core.Shortcuts):
             lambda *args, **params: self._route(_core.Shortcuts(), *args, **params)
         )
 
+    @planned
     def _forward(self, /, x: Any = _MISSING, *args: Any, out: Any = None, **params: Any) -> Any:
         function = self.__name__
         if x is _MISSING:
@@ -49,6 +51,7 @@ class Activation(_core.Shortcuts):
         params = self._declaration.named(function, args, params) if args else params
         return apply(Forward(function, self._declaration, params), {"x": x}, out)
 
+    @planned
     def _backward(
         self,
         /,
@@ -150,6 +153,10 @@ class Activation(_core.Shortcuts):
         recipes = declared.recipes(declared.named(self.__name__, args, params)).values()
         _core.set_routes(shortcuts, [kernels(*route) for route in _ROUTES])
         return shortcuts
+
+
+_core.key_by_identity(Activation)
+_core.key_by_identity(Declaration)
 
 
 def _saved(x: Any, y: Any) -> dict[str, Any]:

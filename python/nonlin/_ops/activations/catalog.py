@@ -167,6 +167,12 @@ def softplus(beta: float = 1.0) -> _Recipe:
     return _Recipe("unit_softplus") if beta == 1 else _Recipe("softplus", beta)
 
 
+@_declare(saves="x")
+def sqrt_softplus() -> _Recipe:
+    """sqrt(softplus(x)), also where softplus(x) alone would underflow."""
+    return _Recipe("sqrt_softplus")
+
+
 @_declare(saves="y", saturates=True)
 def soft_relu(threshold: _Bound = 40.0) -> _Recipe:
     """softplus(clip(x, -threshold, threshold)), with threshold >= 0."""

@@ -21,6 +21,7 @@ class Elementwise(Op):
     function: str
     activation: Declaration
     params: dict[str, Any]
+    flushes_itself = True
 
     def signature(self, shapes: Shapes) -> Signature:
         return same_shape(shapes, self.results)
@@ -38,7 +39,10 @@ class Forward(Elementwise):
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         arrays, dtype = device.arrays(self.function, values)
         kernel, x = self.recipe(dtype).kernel(Pass.forward), arrays["x"]
-        return {OUT: elementwise.run(device, self.function, kernel, (x,), x, dtype, outs.get(OUT))}
+        out, flush = outs.get(OUT), self.flush == "all"
+        return {
+            OUT: elementwise.run(device, self.function, kernel, (x,), x, dtype, out, flush=flush)
+        }
 
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
         if self.recipe(FLOAT64).slope is not None:
@@ -104,7 +108,7 @@ class _Derivatives:
     """The checked arguments of a call to `backward` or `double_backward`."""
 
     def __init__(self, op: Elementwise, device: Device, values: Values) -> None:
-        self._device, self._function = device, op.function
+        self._device, self._function, self._flush = device, op.function, op.flush == "all"
         saved: Saves = "x" if "x" in values else "y" if "y" in values else None
         self._arrays, self._dtype = device.arrays(op.function, values)
         self._recipe = op.recipe(self._dtype)
@@ -125,13 +129,17 @@ class _Derivatives:
 
     def first(self, out: object) -> Array:
         link, like = self._link(self._first, "dy"), self._like
-        return elementwise.run(self._device, self._function, *link, like, self._dtype, out)
+        return elementwise.run(
+            self._device, self._function, *link, like, self._dtype, out, flush=self._flush
+        )
 
     def both(self) -> list[Array]:
         """ddy and d2, in one pass through memory."""
         links = [self._link(self._first, "ddx"), self._link(self._second, "dy", "ddx")]
         backend = self._device.backend(self._function)
         results = [self._device.empty_like(self._like, self._dtype) for _ in links]
+        if self._flush:
+            links = [(kernel.flushing(results[0]), inputs) for kernel, inputs in links]
         backend.elementwise(links, results)
         return results
 

@@ -1,0 +1,206 @@
+// A function that skips its Python code for a small call of a kind that it has often seen, and
+// runs the backend's calls as they were recorded. python/nonlin/_ops/plans.py makes the plans.
+#include <pybind11/stl.h>
+#include <structmember.h>
+
+#include <array>
+#include <memory>
+#include <string>
+#include <unordered_map>
+
+#include "bindings/bindings.h"
+#include "bindings/call_key.h"
+#include "bindings/operands.h"
+#include "core/graph.h"
+#include "cpu/runtime/threads.h"
+
+namespace nonlin::bindings {
+namespace {
+
+/// Making a plan takes about as long as this many calls.
+constexpr int kCallsBeforePlanning = 16;
+constexpr size_t kMaxEntries = 512, kMaxResults = 4;
+
+py::object call(py::handle function, PyObject* const* args, size_t count, PyObject* names) {
+  return checked(
+      unless_exiting([&] { return PyObject_Vectorcall(function.ptr(), args, count, names); }));
+}
+
+struct Plan {
+  /// Its slots are the operands, and then the results.
+  Graph* graph;
+  /// For each result, an array like it and None, or a function that allocates it and one that
+  /// gives its address.
+  std::vector<std::pair<py::object, py::object>> results;
+  /// From the results and then the operands, what the call returns. None for the one result.
+  py::object finish;
+  py::object kept_alive;
+
+  /// Null if a label is bad.
+  py::object run(const CallKey& key) const {
+    const size_t count = key.operands().size();
+    uintptr_t addresses[CallKey::kMaxOperands + kMaxResults];
+    PyObject* arguments[CallKey::kMaxOperands + kMaxResults];
+    py::object made[kMaxResults];
+    std::ranges::copy(key.addresses(), addresses);
+    for (size_t i = 0; i < results.size(); ++i) {
+      const auto& [source, address_of] = results[i];
+      const bool is_numpy = address_of.is_none();
+      made[i] = is_numpy ? new_result(source, py::none()) : call(source, nullptr, 0, nullptr);
+      arguments[i] = made[i].ptr();
+      addresses[count + i] = is_numpy
+                                 ? uintptr_t(layout_of(made[i]).data)
+                                 : call(address_of, &arguments[i], 1, nullptr).cast<uintptr_t>();
+    }
+    if (!run_on_one_thread({addresses, count + results.size()})) return {};
+    if (finish.is_none()) return made[0];
+    for (size_t i = 0; i < count; ++i) arguments[results.size() + i] = key.operands()[i].ptr();
+    return call(finish, arguments, results.size() + count, nullptr);
+  }
+
+  /// It keeps the GIL, so no other thread can be in the graph.
+  bool run_on_one_thread(std::span<const uintptr_t> addresses) const {
+    struct RestoreLimit {
+      int previous;
+      ~RestoreLimit() { cpu::limit_threads(previous); }
+    } const restore{cpu::limit_threads(1)};
+    try {
+      graph->run(addresses);
+      return true;
+    } catch (const std::out_of_range&) {
+      return false;
+    }
+  }
+};
+
+struct Entry {
+  std::vector<py::object> named;
+  int calls = 0;
+  std::optional<Plan> plan = {};
+};
+
+struct Hash : std::hash<std::string_view> {
+  using is_transparent = void;
+};
+using Entries = std::unordered_map<std::string, std::shared_ptr<Entry>, Hash, std::equal_to<>>;
+
+// Never destroyed, since the interpreter is gone by then.
+auto& entries = *new Entries;
+/// The ContextVars on which a call may depend.
+auto& settings = *new std::vector<py::object>;
+
+struct Planned {
+  PyObject base;
+  vectorcallfunc vectorcall;
+  PyObject *dict, *weak_references, *function, *planner;
+};
+
+bool add_call(CallKey& key, py::handle function, std::span<PyObject* const> args, PyObject* names) {
+  const auto add = [&](py::handle value) { return key.add(value); };
+  return std::ranges::all_of(args, add) && add(names ? names : Py_None) && add(function) &&
+         std::ranges::all_of(settings, [&](const py::object& setting) {
+           PyObject* value = nullptr;
+           PyContextVar_Get(setting.ptr(), nullptr, &value);
+           return value ? add(checked(value)) : add(Py_None);
+         });
+}
+
+std::shared_ptr<Entry> entry_of(const CallKey& key) {
+  if (const auto found = entries.find(key.bytes()); found != entries.end()) return found->second;
+  Entries dropped;  // Destroying them may run Python code, so that comes last.
+  if (entries.size() == kMaxEntries) dropped.swap(entries);
+  auto entry = std::make_shared<Entry>(Entry{{key.named().begin(), key.named().end()}});
+  entries.emplace(key.bytes(), entry);
+  return entry;
+}
+
+/// Makes the call through the planner, which gives its result and a plan or None.
+py::object call_and_plan(const Planned& self, Entry& entry, const CallKey& key,
+                         std::span<PyObject* const> args, PyObject* names) {
+  py::list values, operands;
+  for (PyObject* value : args) values.append(py::handle(value));
+  for (const py::object& operand : key.operands()) operands.append(operand);
+  PyObject* arguments[] = {self.function, values.ptr(), names ? names : Py_None, operands.ptr()};
+  const py::tuple outcome = call(self.planner, arguments, std::size(arguments), nullptr);
+  if (!outcome[1].is_none()) {
+    const py::tuple parts = outcome[1];
+    Plan plan{parts[0].cast<Graph*>(), parts[1].cast<decltype(Plan::results)>(), parts[2], parts};
+    if (plan.results.size() <= kMaxResults) entry.plan = std::move(plan);
+  }
+  return outcome[0];
+}
+
+PyObject* call_planned(PyObject* object, PyObject* const* args, size_t flags, PyObject* names) {
+  return for_python([&] {
+    const Planned& self = *reinterpret_cast<Planned*>(object);
+    const std::span all(args, PyVectorcall_NARGS(flags) + (names ? PyTuple_GET_SIZE(names) : 0));
+    if (CallKey key; add_call(key, object, all, names)) {
+      const std::shared_ptr<Entry> entry = entry_of(key);
+      if (entry->plan) {
+        if (py::object result = entry->plan->run(key)) return result;
+      } else if (entry->calls < kCallsBeforePlanning && ++entry->calls == kCallsBeforePlanning) {
+        return call_and_plan(self, *entry, key, all, names);
+      }
+    }
+    return call(self.function, args, flags, names);
+  });
+}
+
+PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
+  PyObject *function, *planner;
+  if (!PyArg_ParseTuple(args, "OO", &function, &planner)) return nullptr;
+  // Such functions are made on import and stay, so the type has no deallocator.
+  auto* self = reinterpret_cast<Planned*>(type->tp_alloc(type, 0));
+  if (!self) return nullptr;
+  self->vectorcall = call_planned;
+  self->function = Py_NewRef(function);
+  self->planner = Py_NewRef(planner);
+  return &self->base;
+}
+
+PyObject* as_method(PyObject* self, PyObject* instance, PyObject*) {
+  return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
+}
+
+PyMemberDef members[] = {
+    {"__vectorcalloffset__", T_PYSSIZET, offsetof(Planned, vectorcall), READONLY, nullptr},
+    {"__weaklistoffset__", T_PYSSIZET, offsetof(Planned, weak_references), READONLY, nullptr},
+    {"__dictoffset__", T_PYSSIZET, offsetof(Planned, dict), READONLY, nullptr},
+    {},
+};
+PyGetSetDef attributes[] = {
+    {"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict, nullptr, nullptr},
+    {},
+};
+PyType_Slot slots[] = {
+    {Py_tp_new, reinterpret_cast<void*>(create)},
+    {Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
+    {Py_tp_descr_get, reinterpret_cast<void*>(as_method)},
+    {Py_tp_members, members},
+    {Py_tp_getset, attributes},
+    {},
+};
+PyType_Spec spec = {"nonlin._core.Planned", sizeof(Planned), 0,
+                    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_HAVE_VECTORCALL |
+                        Py_TPFLAGS_METHOD_DESCRIPTOR,
+                    slots};
+
+}  // namespace
+
+void bind_planned(py::module_& module) {
+  const py::type planned = checked(PyType_FromSpec(&spec));
+  module.attr("Planned") = planned;
+  set_key_role(planned, {});
+  module.attr("CALLS_BEFORE_PLANNING") = kCallsBeforePlanning;
+  module.attr("MIN_TO_RELEASE_GIL") = kMinToReleaseGil;
+  module.def("gil_releases", [] { return gil_releases; });
+  module.def("key_by_identity", [](py::type type) { set_key_role(type, {}); });
+  module.def("key_by_attributes", [](py::type type, std::vector<py::str> names) {
+    set_key_role(type, {std::move(names), {}});
+  });
+  module.def("key_by_layout",
+             [](py::type type, py::object describe) { set_key_role(type, {{}, describe}); });
+  module.def("key_by_setting", [](py::object setting) { settings.push_back(setting); });
+}
+
+}  // namespace nonlin::bindings

@@ -1,0 +1,132 @@
+"""The short path for small calls, whose time would otherwise all be Python's.
+
+A `planned` function counts its calls by their key: the arrays' types and layouts, the other
+arguments' values, and the settings. Once a key is common, one call is observed. If all that it did
+was to run one op on its arguments, the op's calls to the backend are recorded, and from then on
+cpp/bindings/planned.cpp runs those for that key. A call that raises is never planned.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+
+from nonlin import _core
+from nonlin._array.types import Array
+from nonlin._device.device import HOST
+from nonlin._device.recording import Recording, buffer_of
+from nonlin._ops.op import Op, Values
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+#: From a plan's new results and then its operands, what the call returns.
+Finish = Callable[..., Any]
+
+
+class Kind:
+    """What a plan needs to know about a kind of array. This class is for NumPy's."""
+
+    def array_of(self, operand: Any) -> Any:
+        return operand
+
+    def allocator(self, like: Any, result: Any) -> tuple[Any, Any]:
+        """For Plan::results in C++. `like` has the layout of `result`, and no memory."""
+        return like, None
+
+    def finish(self, op: Op, values: Values, places: dict[str, int], result: Any) -> Finish | None:
+        """What makes such a result of a new array, if anything. `places` numbers the operands."""
+        return None if isinstance(result, np.ndarray) else lambda array, *_: array[()]
+
+
+class Run(NamedTuple):
+    """An op that an adapter has run."""
+
+    kind: Kind
+    op: Op
+    values: Values
+    outs: Values
+    results: Values
+
+
+#: While a call is being observed, adapters add what they run to this.
+observed: ContextVar[list[Run] | None] = ContextVar("observed", default=None)
+
+# No key takes a list, so an observed call takes the long way throughout.
+for _setting in (observed, _core.backend_choice, _core.flush_choice):
+    _core.key_by_setting(_setting)
+
+
+def planned(function: Function) -> Function:
+    """For one that passes its arrays on as they are, and depends on nothing outside its key."""
+    return cast(Function, functools.update_wrapper(_core.Planned(function, _observe), function))
+
+
+def _observe(
+    function: Callable[..., Any], given: list[Any], names: Sequence[str] | None, operands: list[Any]
+) -> tuple[Any, tuple[Any, ...] | None]:
+    """What the call returns, and its plan. The last of `given` have these names."""
+    by_position = len(given) - len(names or ())
+    by_name = dict(zip(names or (), given[by_position:], strict=True))
+    runs: list[Run] = []
+    releases, token = _core.gil_releases(), observed.set(runs)
+    try:
+        returned = function(*given[:by_position], **by_name)
+    finally:
+        observed.reset(token)
+    # A plan keeps the GIL, and does not check `out` for overlaps.
+    if len(runs) != 1 or runs[0].outs or _core.gil_releases() != releases:
+        return returned, None
+    return returned, _plan(runs[0], operands, returned)
+
+
+def _plan(run: Run, operands: list[Any], returned: Any) -> tuple[Any, ...] | None:
+    numbers = {id(operand): number for number, operand in enumerate(operands)}
+    places = {name: numbers[id(v)] for name, v in run.values.items() if id(v) in numbers}
+    others = [value for name, value in run.values.items() if name not in places]
+    arrays = list(map(run.kind.array_of, operands))
+    if (
+        len(places) != len(operands)  # An array is a parameter, whose value is not in the key.
+        or not all(type(value) in (float, int, bool) for value in others)
+        or any(stride < 0 for array in arrays for stride in array.strides)
+    ):
+        return None
+
+    recording = Recording(HOST)
+    inputs = list(map(recording.placeholder, arrays))
+    values = {**run.values, **{name: inputs[number] for name, number in places.items()}}
+    results: dict[str, Any] = run.op.compute(recording, values, {})
+    graph = _graph(recording, [*inputs, *results.values()])
+    parts = {n: run.kind.finish(run.op, run.values, places, run.results[n]) for n in results}
+    if isinstance(returned, dict):
+        finish: Finish | None = _by_name(parts)
+    elif len(results) == 1 and returned is next(iter(run.results.values())):
+        (finish,) = parts.values()
+    else:
+        return None
+    allocators = [run.kind.allocator(a.layout, run.results[n]) for n, a in results.items()]
+    # The steps hold the arrays that Python numbers became.
+    return graph and (graph, allocators, finish, recording.steps)
+
+
+def _graph(recording: Recording, arrays: list[Array]) -> _core.Graph | None:
+    """None if a result is a view, or if the op needs scratch memory."""
+    buffers = list(map(buffer_of, arrays))
+    if len(buffers) != len(recording.buffers) or set(buffers) != recording.buffers:
+        return None
+    slots = [(_core.address_of(a), b.size) for a, b in zip(arrays, buffers, strict=True) if b]
+    graph = _core.Graph(_core.cpu, slots)
+    for step in recording.steps:
+        getattr(graph, step.method)(*step.args)
+    return graph
+
+
+def _by_name(parts: dict[str, Finish | None]) -> Finish:
+    def finish(*given: Any) -> dict[str, Any]:
+        operands = given[len(parts) :]
+        return {
+            name: part(array, *operands) if part else array
+            for (name, part), array in zip(parts.items(), given, strict=False)
+        }
+
+    return finish

@@ -1,0 +1,198 @@
+"""The short path that a small call takes once it has been made often: it changes nothing else."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+
+import nonlin as nl
+import nonlin.torch as nt
+import numpy as np
+import pytest
+import torch
+from arrays import LAYOUTS, activation_of, assert_same_bits, every_activation, every_type, normal
+from every_function import CALLS
+from nonlin import _core
+from nonlin._ops.plans import observed
+from torch.fx.experimental.proxy_tensor import make_fx
+
+OFTEN = _core.CALLS_BEFORE_PLANNING + 2
+LABELS = np.array([0, 2, 1, 1])
+
+
+def often(call):
+    for _ in range(OFTEN):
+        result = call()
+    return result
+
+
+def the_long_way(call):
+    context = copy_context()
+    context.run(observed.set, [])
+    return context.run(call)
+
+
+def python_frames(call):
+    frames = []
+    sys.setprofile(lambda frame, event, _: frames.append(frame) if event == "call" else None)
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return len(frames)
+
+
+KINDS = {"numpy": lambda array: array, "Tensor": nl.Tensor, "torch": torch.from_numpy}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_common_small_calls_run_little_python(kind):
+    x, labels = KINDS[kind](normal((4, 3))), KINDS[kind](LABELS)
+    for call in (lambda: nl.softmax(x, axis=1), lambda: nl.cross_entropy(x, labels)):
+        often(call)
+        assert python_frames(call) < 12 < python_frames(lambda call=call: the_long_way(call))
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("layout", ["contiguous", "fortran", "spread"])
+def test_new_values_give_the_results_of_the_long_way(name, kind, layout):
+    def arguments(seed):
+        arrays = normal((4, 3), seed=seed), np.roll(LABELS, seed), normal((2, 3, 3), seed=seed)
+        return [KINDS[kind](LAYOUTS[layout](array)) for array in arrays]
+
+    results = [CALLS[name](*arguments(seed)) for seed in range(OFTEN)]
+    for seed in (OFTEN - 3, OFTEN - 2, OFTEN - 1):
+        expected = the_long_way(lambda seed=seed: CALLS[name](*arguments(seed)))
+        for got, wanted in zip(results[seed], expected, strict=True):
+            assert type(got) is type(wanted)
+            assert_same_bits(got, wanted)
+            assert np.asarray(got).strides == np.asarray(wanted).strides
+
+
+@every_type
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_a_plan_is_for_one_type_and_layout(dtype, layout):
+    plain = normal((5, 3), dtype)
+    x = layout(plain)
+    for array in (plain, x):
+        assert_same_bits(often(lambda a=array: nl.softmax(a)), the_long_way(lambda: nl.softmax(x)))
+
+
+def test_a_plan_is_for_one_value_of_each_option():
+    x = normal((3, 3))
+    for options in ({"axis": 0}, {"axis": 1}, {"axis": (0, 1)}, {"axis": 0, "coerce": True}):
+        call = lambda options=options: nl.softmax(x, **options)  # noqa: E731
+        assert_same_bits(often(call), the_long_way(call))
+    often(lambda: nl.softmax(x, axis=1))
+    for bad in (True, 1.0):
+        with pytest.raises(TypeError, match="axis"):
+            nl.softmax(x, axis=bad)
+
+
+def test_an_array_as_a_parameter_is_read_every_time():
+    x, alpha = nl.Tensor(-np.ones(3)), np.array(2.0)
+    often(lambda: nl.leaky_relu(x, alpha))
+    alpha[()] = 3
+    assert nl.leaky_relu(x, alpha).numpy().tolist() == [-3] * 3
+
+
+def test_one_array_twice_is_not_two_arrays():
+    a, b = nl.Tensor(np.full(3, 2.0)), nl.Tensor(np.full(3, 5.0))
+    assert often(lambda: a * a).numpy()[0] == 4
+    assert often(lambda: a * b).numpy()[0] == 10
+    assert (b * b).numpy()[0] == 25
+
+
+def test_bad_labels_and_weights_are_still_found():
+    x, labels, weight = normal((4, 3)), LABELS.copy(), np.ones(3, np.float32)
+    often(lambda: nl.cross_entropy(x, labels, weight=weight))
+    labels[2] = 3
+    with pytest.raises(ValueError, match=r"cross_entropy.*3"):
+        nl.cross_entropy(x, labels, weight=weight)
+    labels[2], weight[0] = -100, 4
+    call = lambda: nl.cross_entropy(x, labels, weight=weight)  # noqa: E731
+    assert_same_bits(call(), the_long_way(call))
+
+
+def test_the_settings_still_hold():
+    x = nl.Tensor(np.float32([0, -95]), requires_grad=True)
+    assert often(lambda: nl.log_softmax(x)).numpy()[0] < 0
+    with nl.flush_subnormals():
+        assert often(lambda: nl.log_softmax(x)).numpy()[0] == 0
+    with nl.no_grad():
+        assert not often(lambda: nl.softmax(x)).requires_grad
+    captured = nl.capture(nl.softmax)
+    captured(x)
+    assert captured(nl.Tensor(np.float32([1, 1]))).numpy().tolist() == [0.5, 0.5]
+
+
+def test_the_instruction_set_can_change():
+    x = normal((4, 30))
+    often(lambda: nl.softmax(x))
+    _core.select_isa("portable")
+    assert_same_bits(nl.softmax(x), the_long_way(lambda: nl.softmax(x)))
+
+
+def test_the_tape_gives_the_same_gradients():
+    def gradients(seed):
+        x, w = (nl.Tensor(normal(s, seed=seed), requires_grad=True) for s in [(4, 3), (3, 3)])
+        hidden = nl.tanh(nl.gelu(x @ w) * x - 0.5) / 3 + -nl.softmax(x).mean(0)
+        return nl.grad(nl.cross_entropy(hidden, LABELS), [x, w])
+
+    results = [gradients(seed) for seed in range(OFTEN)]
+    for got, wanted in zip(results[-1], the_long_way(lambda: gradients(OFTEN - 1)), strict=True):
+        assert_same_bits(got, wanted)
+
+
+def test_the_tape_still_sees_a_write_to_what_it_saved():
+    x = nl.Tensor(normal(3), requires_grad=True)
+    y = often(lambda: nl.gelu(x))
+    x.assign(0.0)
+    with pytest.raises(RuntimeError, match="gelu"):
+        nl.grad(y.sum(), [x])
+
+
+@pytest.mark.parametrize("function", [nt.silu, nt.tanh, lambda x: nt.softmax(x, 0), nl.gelu])
+def test_pytorch_still_sees_what_it_has_to(function):
+    x = torch.from_numpy(normal((4, 3)))
+    expected = often(lambda: function(x))
+    leaf = x.clone().requires_grad_()
+    first, *_, last = [torch.autograd.grad(function(leaf), leaf, x)[0] for _ in range(OFTEN)]
+    assert torch.equal(first, last)
+    assert torch.equal(function(torch.complex(x, -x).conj().imag), expected)
+    with torch.inference_mode():
+        assert function(x).is_inference()
+    assert not function(x).is_inference()
+    with torch.device("meta"):
+        assert torch.equal(function(x), expected)
+    graph = make_fx(lambda x: function(x))(x)
+    assert torch.equal(graph(-x), function(-x))
+
+
+def test_autocast_still_holds():
+    x, labels = torch.from_numpy(normal((4, 3))).bfloat16(), torch.from_numpy(LABELS)
+    assert often(lambda: nt.cross_entropy(x, labels)).dtype == torch.bfloat16
+    with torch.autocast("cpu"):
+        assert often(lambda: nt.cross_entropy(x, labels)).dtype == torch.float32
+
+
+def test_many_threads_and_more_kinds_of_call_than_are_kept():
+    def work(seed):
+        for length in range(1, 200):
+            x = normal((seed, length), seed=seed)
+            first = nl.softmax(x)
+            assert_same_bits(often(lambda x=x: nl.softmax(x)), first)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(1, 5)))
+
+
+@every_activation
+@pytest.mark.parametrize("number", [float, np.float64, np.float32])
+def test_a_number_gives_the_bits_of_an_array(case, number):
+    activation = activation_of(case)
+    for x in map(number, (0.3, -7.5, 0.0, np.inf, np.nan)):
+        y, dx = activation(x), activation.backward(number(2), x=x)
+        assert type(y) is type(dx) is np.array(x).dtype.type
+        assert_same_bits(y, activation(np.array([x]))[0])
+        assert_same_bits(dx, activation.backward(2.0, x=np.array([x]))[0])
