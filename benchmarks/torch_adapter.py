@@ -14,7 +14,7 @@ from report import Report, machine, markdown_table, threads_label
 from timing import OURS, Call
 
 ACTIVATIONS = ("gelu", "silu", "mish", "softplus", "elu", "tanh")
-SIZE, SMALL = 1 << 20, 16
+SIZE = 1 << 20
 LRN = [(32, 96, 55, 55), (8, 256, 27, 27)]
 BILINEAR = [(128, 20, 30, 40), (256, 128, 128, 64), (1024, 100, 100, 4), (64, 256, 256, 256)]
 MODELS = {
@@ -66,13 +66,6 @@ def _layers(threads: int) -> Iterator[Timing]:
         yield "bilinear", f"{b, m, n, k}", seconds
 
 
-def _small_calls(threads: int) -> Iterator[Timing]:
-    dy, x = _normal((SMALL,), (SMALL,))
-    table = f"silu of {SMALL} elements"
-    yield table, "forward", _race("silu", lambda f: lambda: f(x).numpy(), threads)
-    yield table, "forward and backward", _both_ways("silu", dy, x, threads=threads)
-
-
 def _infer(model: Any, tokens: torch.Tensor) -> torch.Tensor:
     with torch.inference_mode():
         return model(tokens).logits
@@ -118,7 +111,6 @@ def _models(threads: int) -> Iterator[Timing]:
 _PARTS = {
     "torch_activations": _activations,
     "torch_layers": _layers,
-    "torch_small_calls": _small_calls,
     "torch_models": _models,
 }
 NAMES = list(_PARTS)

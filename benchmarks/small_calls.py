@@ -1,0 +1,87 @@
+"""Calls so small that their time is all overhead."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import nonlin as nl
+import numpy as np
+import scipy.special
+import torch
+from cells import Cell
+from report import Report, machine, markdown_table
+from timing import OURS, Call, seconds_per_call
+from torch.nn import functional as F
+
+SHAPE = (4, 10)
+NAMES = ["small_calls"]
+
+#: Our call as text, the peer's name, and the two calls.
+Case = tuple[str, str, Call, Call]
+
+
+def _both_ways(function: Callable[[Any], Any], x: torch.Tensor) -> Call:
+    leaf = x.detach().requires_grad_()
+    return lambda: torch.autograd.grad(function(leaf), leaf, x)[0]
+
+
+def _cases() -> Iterator[Case]:
+    import nonlin.torch as nt
+
+    a, labels = np.random.default_rng(0).standard_normal(SHAPE, np.float32), np.arange(SHAPE[0])
+    t, targets = torch.from_numpy(a), torch.from_numpy(labels)
+    yield (
+        "`nl.sigmoid` of a float",
+        "scipy",
+        lambda: nl.sigmoid(0.3),
+        lambda: scipy.special.expit(0.3),
+    )
+    yield "`nl.softmax`", "torch", lambda: nl.softmax(a), lambda: F.softmax(t, -1)
+    yield "`nt.softmax`", "torch", lambda: nt.softmax(t, -1), lambda: F.softmax(t, -1)
+
+    def loss() -> torch.Tensor:
+        return F.cross_entropy(t, targets)
+
+    yield "`nl.cross_entropy`", "torch", lambda: nl.cross_entropy(a, labels), loss
+    yield "`nt.cross_entropy`", "torch", lambda: nt.cross_entropy(t, targets), loss
+    yield "`nt.silu`", "torch", lambda: nt.silu(t), lambda: F.silu(t)
+    yield "`nt.silu` and its backward", "torch", _both_ways(nt.silu, t), _both_ways(F.silu, t)
+    for label, is_taped in (("a Tensor", False), ("a Tensor on the tape", True)):
+        yield from _tensor_cases(
+            label, nl.Tensor(a, requires_grad=is_taped), t.detach().requires_grad_(is_taped)
+        )
+
+
+def _tensor_cases(label: str, x: nl.Tensor, t: torch.Tensor) -> Iterator[Case]:
+    yield f"`nl.tanh` of {label}", "torch", lambda: nl.tanh(x), lambda: torch.tanh(t)
+    yield f"`x * x` of {label}", "torch", lambda: x * x, lambda: t * t
+    yield f"`x.sum()` of {label}", "torch", x.sum, t.sum
+
+
+def _values(result: Any) -> Any:
+    return np.asarray(result.detach() if hasattr(result, "detach") else result)
+
+
+def cells(names: list[str], threads: int) -> Iterator[Cell]:
+    for row, peer, ours, theirs in _cases() if threads == 1 else ():
+        np.testing.assert_allclose(_values(ours()), _values(theirs()), rtol=1e-4)
+        seconds = seconds_per_call({OURS: ours, peer: theirs}, [peer], threads)
+        yield Cell("small calls", row, 0, threads, seconds)
+
+
+def report(cells: Sequence[Cell]) -> Report:
+    about = (
+        f"The arrays are {SHAPE[0]} × {SHAPE[1]}, and `nt` is `nonlin.torch`. PyTorch is given its "
+        "own tensors, which require a gradient where ours are on the tape. A loss is bold."
+    )
+    rows = [
+        [
+            cell.row,
+            f"{cell.seconds[OURS] * 1e6:.3g} µs",
+            f"{cell.seconds[cell.fastest_peer] * 1e6:.3g} µs ({cell.fastest_peer})",
+            f"**{cell.ratio:.2f}×**" if cell.ratio < 1 else f"{cell.ratio:.2f}×",
+        ]
+        for cell in cells
+    ]
+    return Report(
+        "Small calls", machine(), [about, markdown_table(["", OURS, "peer", "ratio"], rows)]
+    )
