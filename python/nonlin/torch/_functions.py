@@ -138,7 +138,7 @@ def softsign(input: Tensor) -> Tensor:
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = _SOFTPLUS_THRESHOLD) -> Tensor:
     """log(1 + exp(beta * x)) / beta. With a threshold below 20, x where beta * x is above it."""
     x = _autocast.widened(_floating("softplus", input), on=("cuda",))
-    if isinstance(beta, int | float | torch.SymInt | torch.SymFloat) and beta < 0:
+    if isinstance(beta, (int, float, torch.SymInt, torch.SymFloat)) and beta < 0:
         y = -_apply("softplus", -x, beta=-beta)
     else:
         y = _apply("softplus", x, beta=beta)
