@@ -70,7 +70,7 @@ bool underflows(const char* name, T x) {
   std::vector<T> out(cpu::kStep);
   const auto& passes = cpu::selected_kernels().elementwise.ops[op_index(name)].passes;
   std::feclearexcept(FE_UNDERFLOW);
-  passes[int(cpu::kTypeOf<T>)][int(Pass::forward)](
+  passes[int(kTypeOf<T>)][int(Pass::forward)](
       {}, {{inputs.data()}, out.data(), cpu::kStep, false, false});
   return std::fetestexcept(FE_UNDERFLOW);
 }
