@@ -50,7 +50,7 @@ struct Gelu {
   NL_INLINE V value(V x) const {
     return gated_value<kGeluGate, -int(kNormalLimit<V>)>(x, [&] NL_LAMBDA {
       NormalTail<V> tail(x);
-      return max(x, -0.0) + tail.bell.times(tail.minus_half_a / tail.divisor).tail_value();
+      return max(x, -0.0) - abs(tail.bell.times(tail.minus_half_a / tail.divisor).tail_value());
     });
   }
   NL_INLINE V first(V x) const {

@@ -163,3 +163,9 @@ def test_an_infinite_input_has_not_reached_an_infinite_threshold():
 def test_tanh_rises_to_one_and_no_further(dtype):
     y = floats(nl.tanh(np.linspace(3, 40, 20_000).astype(dtype)))
     assert y.max() == y[-1] == 1
+
+
+@pytest.mark.parametrize("gated", [nl.gelu, nl.gelu_tanh, nl.swish])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_gate_keeps_the_sign_of_zero(kernels, gated, dtype):
+    assert np.signbit(gated(np.array([0.0, -0.0], dtype))).tolist() == [False, True]
