@@ -6,7 +6,9 @@ was to run one op on its arguments, the op's calls to the backend are recorded, 
 cpp/bindings/planned.cpp runs those for that key. A call that raises is never planned.
 """
 
+import copyreg
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar, cast
@@ -56,10 +58,15 @@ observed: ContextVar[list[Run] | None] = ContextVar("observed", default=None)
 for _setting in (observed, _core.backend_choice, _core.flush_choice):
     _core.key_by_setting(_setting)
 
+# With these, `inspect` takes it for a function, and it is pickled and copied by name as one is.
+_AS_A_FUNCTION = (*functools.WRAPPER_ASSIGNMENTS, "__code__", "__defaults__", "__kwdefaults__")
+copyreg.pickle(_core.Planned, operator.attrgetter("__qualname__"))
+
 
 def planned(function: Function) -> Function:
     """For one that passes its arrays on as they are, and depends on nothing outside its key."""
-    return cast(Function, functools.update_wrapper(_core.Planned(function, _observe), function))
+    wrapper = _core.Planned(function, _observe)
+    return cast(Function, functools.update_wrapper(wrapper, function, _AS_A_FUNCTION))
 
 
 def _observe(

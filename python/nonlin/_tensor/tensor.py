@@ -292,6 +292,10 @@ class Tensor:
 
 
 _core.key_by_attributes(Tensor, ["_array", "_node"])
+# A pickle finds these by name.
+for _name, _method in vars(Tensor).items():
+    if isinstance(_method, _core.Planned):
+        vars(_method).update(__module__="nonlin", __name__=_name, __qualname__=f"Tensor.{_name}")
 
 
 def _array_of(data: Any) -> Array:

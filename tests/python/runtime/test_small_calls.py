@@ -1,9 +1,13 @@
 """The short path that a small call takes once it has been made often: it changes nothing else."""
 
+import copy
+import inspect
+import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 
+import cloudpickle
 import nonlin as nl
 import nonlin.torch as nt
 import numpy as np
@@ -196,3 +200,24 @@ def test_a_number_gives_the_bits_of_an_array(case, number):
         assert type(y) is type(dx) is np.array(x).dtype.type
         assert_same_bits(y, activation(np.array([x]))[0])
         assert_same_bits(dx, activation.backward(2.0, x=np.array([x]))[0])
+
+
+def test_the_strides_do_not_change_with_the_path():
+    x = torch.ones(2, 1, 4, 4).to(memory_format=torch.channels_last)
+    assert {nt.relu(x).stride() for _ in range(OFTEN)} == {torch.relu(x).stride()}
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [copy.copy, copy.deepcopy, lambda f: pickle.loads(cloudpickle.dumps(f))],
+    ids=["copy", "deepcopy", "cloudpickle"],
+)
+def test_a_planned_method_is_copied_as_a_function_is(duplicate):
+    x = nl.Tensor(np.float32([1, 3]))
+    assert duplicate(nl.softmax.backward)([1.0, 0.0], y=[0.5, 0.5]).tolist() == [0.25, -0.25]
+    assert duplicate(nl.Tensor.sum)(x).item() == duplicate(x.sum)().item() == 4
+    assert duplicate(nl.Tensor.__mul__)(x, x).numpy().tolist() == [1, 9]
+
+
+def test_a_planned_method_shows_its_arguments():
+    assert inspect.getfullargspec(nl.Tensor.sum).args[:2] == ["self", "axis"]

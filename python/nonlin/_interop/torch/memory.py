@@ -105,7 +105,8 @@ def _layout(shape: Shape, dtype: DType, order: Shape) -> tuple[Shape, torch.dtyp
 
 def new_like(tensor: torch.Tensor, array: Array) -> tuple[torch.Tensor, Array]:
     """A result for a CPU tensor, of which `array` is the view, and the result's view."""
-    if array.nbytes < storages.LARGE and array.flags.forc:
+    # On an axis of length 1, empty_like() would keep a stride that PyTorch's functions do not.
+    if array.nbytes < storages.LARGE and array.flags.forc and 1 not in array.shape:
         new = torch.empty_like(tensor)
         return new, array_at(new, new.data_ptr(), array.shape, array.strides, array.dtype, True)
     view = _HOST.empty_like(array, array.dtype)
