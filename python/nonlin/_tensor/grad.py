@@ -77,6 +77,8 @@ def _between(last: Node, wanted: set[Node]) -> list[Node]:
 def _walk(last: Node, dy: Tensor, wanted: set[Node]) -> dict[Node, Tensor]:
     path = _between(last, wanted)
     on_path, gradients = set(path), {last: dy}
+    # A sum of gradients is flushed only if each of its terms is.
+    unflushed: set[Node] = set()
     del dy  # Each gradient is freed once it is used.
     for node in path:
         gradient = gradients.get(node) if node in wanted else gradients.pop(node, None)
@@ -90,6 +92,9 @@ def _walk(last: Node, dy: Tensor, wanted: set[Node]) -> dict[Node, Tensor]:
         del gradient
         for name in filter(parts.__contains__, need):
             parent = node.parents[name]
+            if not node.op.flush:
+                unflushed.add(parent)
+            _core.flush_choice.set(parent not in unflushed)
             part = _fitted(parts.pop(name), parent)
             gradients[parent] = gradients[parent] + part if parent in gradients else part
             del part

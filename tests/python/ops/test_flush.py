@@ -190,3 +190,19 @@ def test_ordinary_results_keep_their_bits(name):
         got = CALLS[name](*arguments)
     for result, expected in zip(got, CALLS[name](*arguments), strict=True):
         assert_same_bits(result, expected)
+
+
+def test_a_flushed_value_keeps_its_normal_gradient():
+    x = nl.Tensor(np.float32([-90]), requires_grad=True)
+    with nl.flush_subnormals():
+        y = nl.exp(x)
+    (dx,) = nl.grad((y * 1e10).sum(), [x])
+    assert y.numpy() == 0
+    np.testing.assert_allclose(dx.numpy(), 1e10 * np.exp(-90.0), rtol=1e-6)
+
+
+def test_one_op_s_flush_leaves_another_s_gradient_alone():
+    x = nl.Tensor(np.float32([1]), requires_grad=True)
+    with nl.flush_subnormals():
+        flushing = x * 0.0
+    assert nl.grad((flushing + x * 1e-40).sum(), [x])[0].numpy() == np.float32(1e-40)

@@ -34,7 +34,7 @@ def test_random_graphs(device, seed):
 def test_an_activation_is_differentiated_from_what_it_saves(case):
     activation, x, dy = activation_of(case), leaf(normal(50)), normal(50, seed=1)
     y = activation(x, **case.params)
-    saturates = activation.__name__ in ("sigmoid", "tanh", "soft_relu", "hard_sigmoid")
+    saturates = activation.__name__ in ("sigmoid", "tanh", "exp", "soft_relu", "hard_sigmoid")
     saved = {"y": y.numpy()} if activation.saves == "y" and not saturates else {"x": x.numpy()}
     expected = activation.backward(dy, **saved, **case.params)
     assert_same_bits(nl.grad(y, [x], dy)[0].numpy(), expected)

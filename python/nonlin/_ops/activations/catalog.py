@@ -197,7 +197,7 @@ def softshrink(threshold: _Bound = 0.5) -> _Recipe:
     return _Recipe("softshrink", _not_negative(threshold))
 
 
-@_declare(saves="y")
+@_declare(saves="y", saturates=True)
 def exp() -> _Recipe:
     """e^x."""
     return _Recipe("exp")
