@@ -135,7 +135,8 @@ def test_only_what_an_op_saves_is_kept(function):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.data_ptr()), id):
         y = function(x)
     saves = None if function is nl.axpb else getattr(function, "saves", "y")
-    also = [x.data_ptr()] * (function in (nl.sigmoid, nl.tanh, nl.soft_relu, nl.hard_sigmoid))
+    saturating = nl.sigmoid, nl.tanh, nl.exp, nl.soft_relu, nl.hard_sigmoid
+    also = [x.data_ptr()] * (function in saturating)
     assert saved == {"x": [x.data_ptr()], "y": [y.data_ptr(), *also], None: []}[saves]
     reference = weakref.ref(x)
     del x

@@ -95,9 +95,3 @@ def test_the_two_gradients_of_a_double_backward_do_not_leave_the_range_first():
     large, x = np.float32([2.0**100]), np.float32([2.0**50])
     assert nl.log.double_backward(large, large, x=x)[1] == -(2.0**100)
     assert nl.log.double_backward(1 / large, 1 / large, x=1 / x)[1] == -(2.0**-100)
-
-
-def test_the_tape_takes_the_gradient_of_an_infinite_exp():
-    x = nl.Tensor(np.float32([100]), requires_grad=True)
-    (dx,) = nl.grad((nl.exp(x) * 1e-30).sum(), [x])
-    np.testing.assert_allclose(dx.numpy(), 1e-30 * np.exp(100.0), rtol=1e-6)

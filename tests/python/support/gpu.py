@@ -99,7 +99,7 @@ def _through_gpu(op, values, outs):
         return uploaded[id(value)]
 
     on_gpu = ({name: upload(value) for name, value in given.items()} for given in (values, outs))
-    results = op.run(_gpu.device_named("cuda:0"), *on_gpu)
+    results = op.compute(_gpu.device_named("cuda:0"), *on_gpu)
     downloaded = {name: _gpu.transfer(array, HOST)[()] for name, array in results.items()}
     for name, out in outs.items():
         out[...] = downloaded[name]

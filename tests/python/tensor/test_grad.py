@@ -241,3 +241,9 @@ def test_the_constructor_starts_a_new_leaf():
     w = leaf(np.float32([3]))
     wide = leaf(w, dtype="f8")
     assert [each.item() for each in nl.grad(wide * wide, [w, wide])] == [0, 6]
+
+
+def test_the_tape_takes_the_gradient_of_an_infinite_exp(device):
+    x = nl.Tensor(np.float32([100]), device=device, requires_grad=True)
+    (dx,) = nl.grad((nl.exp(x) * 1e-30).sum(), [x])
+    np.testing.assert_allclose(dx.numpy(), 1e-30 * np.exp(100.0), rtol=1e-6)
