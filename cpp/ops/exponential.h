@@ -43,7 +43,7 @@ struct Log {
 };
 
 /// For an alpha other than 0, which would make a flat part.
-/// Max error of elu(1): 0.95 ULP at x = -0.38217795; f' 0.9, f'' 0.9.
+/// Max error of elu(1): 0.95 ULP at x = -0.3871454; f' 0.9, f'' 0.9.
 template <class V>
 struct Elu {
   static constexpr bool handles_nan = true, first_handles_nan = true;
@@ -65,7 +65,7 @@ struct Elu {
   }
 };
 
-/// Max error of selu: 1.86 ULP at x = -0.14734127; f' 1.82, f'' 1.82.
+/// Max error of selu: 1.89 ULP at x = -0.15112717; f' 1.82, f'' 1.82.
 template <class V>
 struct Selu : Elu<V> {
   static constexpr double kScale = 1.0507009873554804934;
@@ -104,7 +104,7 @@ struct Softplus {
   NL_INLINE MaskOf<V> moderate(V x) const { return beta.moderate(x); }
 };
 
-/// Max error of sqrt_softplus: 0 ULP at x = 0; f' 0, f'' 0.
+/// Max error of sqrt_softplus: 2.21 ULP at x = -1.2752707; f' 3.95, f'' 9.21.
 template <class V>
 struct SqrtSoftplus {
   static constexpr bool handles_nan = true;

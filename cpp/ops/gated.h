@@ -43,7 +43,7 @@ NL_INLINE Scaled<V> logistic_gate_curvature(const Logistic<V>& logistic) {
   return logistic.slope() * (fma(e, 2 + a, 2 - a) / (1 + e));
 }
 
-/// Max error of gelu: 3.01 ULP at x = -0.14024016; f' 3.07, f'' 2.74.
+/// Max error of gelu: 3.01 ULP at x = -0.14024016; f' 3.07, f'' 2.77.
 template <class V>
 struct Gelu {
   static constexpr bool handles_nan = true;
@@ -112,7 +112,7 @@ struct GeluTanh {
 };
 
 /// swish with beta = 1.
-/// Max error of swish(1): 3.22 ULP at x = -7.59728; f' 3.18, f'' 4.77.
+/// Max error of swish(1): 3.22 ULP at x = -7.59728; f' 3.2, f'' 4.77.
 template <class V>
 struct Silu {
   static constexpr bool handles_nan = true;

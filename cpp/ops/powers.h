@@ -94,7 +94,7 @@ struct Quadratic {
 };
 
 /// a x^p, for p other than 0 and 1.
-/// Max error of pow(-2.7): 1.03 ULP at x = 5.9840184e-15; f' 1.21, f'' 1.76.
+/// Max error of pow(-2.7): 1.05 ULP at x = 0.0018552855; f' 1.21, f'' 1.77.
 template <class V>
 struct Pow {
   Scaled<V> a;
@@ -122,7 +122,7 @@ struct Pow {
 };
 
 /// a x^p + b, for p other than 0 and 1.
-/// Max error of axpb(-1.3, 0.7, 1.9): 2.75 ULP at x = 4.7360454; f' 1.15, f'' 1.33.
+/// Max error of axpb(-1.3, 0.7, 1.9): 2.83 ULP at x = 4.6738605; f' 1.16, f'' 1.35.
 template <class V>
 struct Axpb : Pow<V> {
   Scaled<V> b;

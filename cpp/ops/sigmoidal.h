@@ -21,7 +21,7 @@ struct Sigmoid {
   NL_INLINE V second_from_y(V y) const { return fma(y, -2, 1); }
 };
 
-/// Max error of tanh: 2.57 ULP at x = 0.062023256; f' 2.38, f'' 4.34.
+/// Max error of tanh: 2.59 ULP at x = 0.061199747; f' 2.38, f'' 4.34.
 template <class V>
 struct Tanh {
   static constexpr bool handles_nan = true;
@@ -33,7 +33,7 @@ struct Tanh {
 };
 
 /// b tanh(a x).
-/// Max error of stanh(0.6667, 1.716): 2.63 ULP at x = 0.21793197; f' 3.32, f'' 5.3.
+/// Max error of stanh(0.6667, 1.716): 2.65 ULP at x = 0.21821289; f' 3.32, f'' 5.3.
 template <class V>
 struct ScaledTanh {
   /// Below this |2 a x| the function is linear, and a x might underflow where the result does not.

@@ -6,7 +6,7 @@
 
 namespace nonlin::NL_ISA {
 
-/// Max error of sin: 1.73 ULP at x = 868.58636; f' 1.81, f'' 1.73.
+/// Max error of sin: 1.86 ULP at x = 7.8100543; f' 1.86, f'' 1.86.
 template <class V>
 struct Sin {
   static constexpr bool handles_nan = true;
@@ -15,7 +15,7 @@ struct Sin {
   NL_INLINE V second(V x) const { return -sin(x); }
 };
 
-/// Max error of cos: 1.81 ULP at x = 0.29293984; f' 1.73, f'' 1.81.
+/// Max error of cos: 1.86 ULP at x = 8.08719e+12; f' 1.86, f'' 1.86.
 template <class V>
 struct Cos {
   static constexpr bool handles_nan = true;
@@ -24,7 +24,7 @@ struct Cos {
   NL_INLINE V second(V x) const { return -cos(x); }
 };
 
-/// Max error of asin: 2.35 ULP at x = 0.5002491; f' 1.93, f'' 3.53.
+/// Max error of asin: 2.35 ULP at x = 0.50024486; f' 1.93, f'' 3.53.
 template <class V>
 struct Asin {
   static constexpr bool handles_nan = true;
@@ -44,7 +44,7 @@ struct Acos {
   NL_INLINE V second(V x) const { return -Asin<V>().second(x); }
 };
 
-/// Max error of atan: 1.98 ULP at x = 1.0151563; f' 2, f'' 4.26.
+/// Max error of atan: 2.04 ULP at x = 1.0204061; f' 2, f'' 4.26.
 template <class V>
 struct Atan {
   static constexpr bool handles_nan = true;
