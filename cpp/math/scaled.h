@@ -62,9 +62,9 @@ struct Scaled {
   NL_INLINE V beside_one() const { return ldexp(mantissa, clamp_low_tail(exponent, -100)); }
 
   /// The same bits as value(), for an exponent up to 100, where everyday inputs give subnormal
-  /// results. It rounds those by an addition, which unlike a product is not slow on Intel's cores.
+  /// floats. It rounds those by an addition, which unlike a product is not slow on Intel's cores.
   NL_INLINE V tail_value() const {
-    if constexpr (V::is_moderate || V::size == 1) {
+    if constexpr (V::is_moderate || !V::is_single || V::size == 1) {
       return value();
     } else {
       V in_smallest_normals = abs(ldexp(mantissa, exponent + (V::max_exponent - 1)));

@@ -168,7 +168,7 @@ class RowLoop {
     tile.pitch = pitch_;
     tile.line_room = layout_.line_room;
     tile.ahead = tile.line_room   ? tile.rows * tile.length
-                 : tile.columns   ? 2 * kStep
+                 : tile.columns   ? 3 * kStep
                  : is_short(tile) ? 16 * kShortRow
                                   : tile.length;
     if (keeps_) tile.kept = buffer(part, kKept);

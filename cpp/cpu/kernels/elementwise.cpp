@@ -94,16 +94,16 @@ void run_pass(const Params& params, const ElementwiseRun& given) {
   }
   Op op = make_op<Op>(params);
   const ElementwiseRun run = given;  // A copy, which the stores cannot alias.
-  const bool flushes = params.flush_below != 0;
+  // By its bits, or the compiler would compare floats in each round. float16 is never flushed.
+  const bool flushes = !std::is_same_v<Storage, Float16s<V>> &&
+                       __builtin_bit_cast(uint64_t, params.flush_below) != 0;
   const typename V::Scalar least = params.flush_below;
   const auto compute = [&](int64_t at, bool streams) NL_LAMBDA {
     const auto load = [&](int operand) NL_LAMBDA {
       return Storage::load(static_cast<const char*>(run.inputs[operand]) + at);
     };
     const auto store = [&](V values) NL_LAMBDA {
-      if (flushes) {
-        values = flushed(values, V(least));
-      }
+      if (__builtin_expect(flushes, false)) values = flushed(values, V(least));
       Storage::store(static_cast<char*>(run.out) + at, values, streams);
     };
     if constexpr (kHasModerateWay<Op, V, kPass>) {
