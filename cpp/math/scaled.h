@@ -24,6 +24,19 @@ NL_INLINE V pow2(V n) {
 template <class V>
 inline constexpr double kLdexpReach = 2 * (V::max_exponent - 1);
 
+/// Two normal numbers whose product is 2^n, for an integer |n| <= kLdexpReach.
+template <class V>
+struct PowerInHalves {
+  V first, second;
+
+  NL_INLINE explicit PowerInHalves(V n) {
+    V both = n + (kRoundingShift<V> + 2 * V::max_exponent);
+    V half = bits_right(both, 1);
+    first = bits_left(half, V::fraction_bits);
+    second = bits_left(bits_sub(both, half), V::fraction_bits);
+  }
+};
+
 /// x 2^n for an integer |n| <= kLdexpReach.
 template <class V>
 NL_INLINE V ldexp(V x, V n) {
@@ -32,10 +45,8 @@ NL_INLINE V ldexp(V x, V n) {
   } else if constexpr (V::is_moderate) {
     return x * pow2(n);
   } else {
-    V both = n + (kRoundingShift<V> + 2 * V::max_exponent);
-    V half = bits_right(both, 1);
-    return x * bits_left(half, V::fraction_bits) *
-           bits_left(bits_sub(both, half), V::fraction_bits);
+    PowerInHalves<V> power(n);
+    return x * power.first * power.second;
   }
 }
 
@@ -53,8 +64,12 @@ struct Scaled {
     if constexpr (V::has_exponent_instructions) {
       // Intel's cores take 300 cycles over an underflow, unless it is by a very long way.
       return ldexp(mantissa, select(exponent < kVanishingExponent<V>, V(-1e5), exponent));
-    } else {
+    } else if constexpr (V::is_moderate || V::size == 1) {
       return ldexp(mantissa, exponent);
+    } else {
+      // A product that underflows is slow on many cores, and a product with 0 is not.
+      PowerInHalves<V> power(exponent);
+      return mantissa * select(exponent <= kVanishingExponent<V>, 0, power.first) * power.second;
     }
   }
 
@@ -79,8 +94,7 @@ struct Scaled {
     if constexpr (V::has_exponent_instructions) {
       return value();
     } else {
-      // Any lower, and the product on the way would be subnormal, which is slow.
-      return ldexp(mantissa, clamp_tails(exponent, kVanishingExponent<V> - 30, kLdexpReach<V>));
+      return Scaled{mantissa, clamp_tails(exponent, -kLdexpReach<V>, kLdexpReach<V>)}.value();
     }
   }
 

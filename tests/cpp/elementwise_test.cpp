@@ -84,6 +84,13 @@ TEST_P(Elementwise, TinyInputsMakeNoSubnormalIntermediate) {
   }
 }
 
+TEST_P(Elementwise, MaskedInputsGiveZeroWithoutAnUnderflow) {
+  for (const char* name : {"exp", "sigmoid"}) {
+    EXPECT_FALSE(underflows(name, -1e9f)) << name;
+    EXPECT_FALSE(underflows(name, -1e9)) << name;
+  }
+}
+
 TEST_P(Elementwise, ReadsNothingPastTheEnd) {
   const size_t page = sysconf(_SC_PAGESIZE);
   char* pages = static_cast<char*>(

@@ -29,12 +29,13 @@ NL_INLINE Patch<const T> read_only(const Patch<T>& patch) {
 }
 
 /// The sum of `taps` runs, or of their squares. Adding them in fours keeps 16 within 6 roundings.
+/// The squares start from `floor`.
 template <bool kSquare, class Spot, class T>
-NL_INLINE auto sum_of_taps(Spot place, const T* run, int64_t step, int64_t taps) {
+NL_INLINE auto sum_of_taps(Spot place, const T* run, int64_t step, int64_t taps, T floor = 0) {
   using V = typename Spot::Vector;
   const auto tap = [&](int64_t i) NL_LAMBDA {
     V x = place.load(run + i * step);
-    return kSquare ? x * x : x;
+    return kSquare ? fma(x, x, floor) : x;
   };
   const auto plus_tap = [&](V sum, int64_t i) NL_LAMBDA {
     V x = place.load(run + i * step);
@@ -58,12 +59,12 @@ struct Terms {
   int64_t step, taps;
 
   template <bool kSquare>
-  NL_INLINE auto sums_on(int64_t line, int64_t place) const {
+  NL_INLINE auto sums_on(int64_t line, int64_t place, T floor = 0) const {
     const Range lines = patch.region.lines;
     const int64_t first = line - reach.before > lines.begin ? line - reach.before : lines.begin;
     const int64_t end = line + reach.after < lines.end ? line + reach.after + 1 : lines.end;
-    return [run = at(patch, first, place), step = step, taps = taps ? taps : end - first](auto spot)
-               NL_LAMBDA { return sum_of_taps<kSquare>(spot, run, step, taps); };
+    return [run = at(patch, first, place), step = step, taps = taps ? taps : end - first, floor](
+               auto spot) NL_LAMBDA { return sum_of_taps<kSquare>(spot, run, step, taps, floor); };
   }
 };
 
@@ -166,9 +167,11 @@ template <class T, class Power, class Visit>
 NL_INLINE void for_each_quotient(const LrnTile<T>& tile, const Patch<const T>& values,
                                  Region region, Power power, Visit visit) {
   const T k = tile.k, gain = tile.gain, prescale = tile.prescale;
+  // Where it vanishes beside k, this keeps tiny squares from being subnormal, which is slow.
+  const T floor = k > gain * T(0x1p-60) ? Vec<T>::smallest_normal : 0;
   const auto sweep = [&](const Terms<T>& terms, auto squares) NL_LAMBDA {
     for (int64_t line = region.lines.begin; line < region.lines.end; ++line) {
-      const auto sums = terms.template sums_on<squares.value>(line, region.places.begin);
+      const auto sums = terms.template sums_on<squares.value>(line, region.places.begin, floor);
       const T* run = at(values, line, region.places.begin);
       const auto finish = visit(line);
       const T* later_x = at(tile.x, line + tile.window.across_lines.after + 1, region.places.begin);
@@ -181,7 +184,7 @@ NL_INLINE void for_each_quotient(const LrnTile<T>& tile, const Patch<const T>& v
     }
   };
   if (has_taps_along(tile.window) || prescale != 1) {
-    const auto square = [&](auto x) NL_LAMBDA { return (x * prescale) * (x * prescale); };
+    const auto square = [&](auto x) NL_LAMBDA { return fma(x * prescale, x * prescale, floor); };
     sweep(padded_terms(tile.x, tile.window, region.places, tile.scratch, square),
           std::false_type());
   } else {
