@@ -30,21 +30,49 @@ NL_INLINE void combine(ThinProduct<T> p, std::integer_sequence<int, kRow...>) {
   });
 }
 
-template <class T, int kRows = kCombinedRows>
+/// The same sums with half as many registers, which hold a piece of each row of c instead.
+template <class T, int... kRow>
+NL_INLINE void accumulate(ThinProduct<T> p, std::integer_sequence<int, kRow...>) {
+  const int64_t terms = least(p.k, kCombinedRows);
+  for_each_place<Vec<T, sizeof...(kRow) <= 2 ? 4 : 2>>(p.n, [&](auto at) NL_LAMBDA {
+    using V = typename decltype(at)::Vector;
+    V sums[] = {(void(kRow), V(0))...};
+    const T *a = p.a, *b = p.b;
+    for (int64_t i = 0; i < terms; ++i, a += p.a_step, b += p.b_pitch) {
+      V row = at.load(b);
+      ((sums[kRow] = fma(row, a[kRow * p.a_pitch], sums[kRow])), ...);
+    }
+    const auto store = [&](T* c, V sum) NL_LAMBDA { at.store(c, p.add ? at.load(c) + sum : sum); };
+    (store(p.c + kRow * p.c_pitch, sums[kRow]), ...);
+  });
+}
+
+/// With more rows of c at once, those of a power of two in length would evict each other.
+template <class T>
+constexpr int kRowsOfC = 4 * kRegisterSets<T>;
+
+template <class T, int kRows = kRowsOfC<T>>
 void combine_few(const ThinProduct<T>& p) {
+  constexpr bool kHoldsB = kRegisterSets<T> > 1;
   if constexpr (kRows > 1) {
-    if (p.k < kRows) return combine_few<T, kRows - 1>(p);
+    if ((kHoldsB ? p.k : p.m) < kRows) return combine_few<T, kRows - 1>(p);
   }
-  combine(p, std::make_integer_sequence<int, kRows>());
+  constexpr auto kAll = std::make_integer_sequence<int, kRows>();
+  if constexpr (kHoldsB) {
+    static_assert(kRowsOfC<T> == kCombinedRows);
+    combine(p, kAll);
+  } else {
+    accumulate(p, kAll);
+  }
 }
 
 template <class T>
 void combine_rows(const ThinProduct<T>& all) {
-  // With more rows of c at once, those of a power of two in length would evict each other.
-  constexpr int64_t kRowsOfC = 8;
+  // With one or two terms the time is the stores', which are fastest one row after another.
+  const int64_t rows = all.k <= 2 ? 1 : kRowsOfC<T>;
   for (int64_t first = 0; first < all.k; first += kCombinedRows) {
-    for (int64_t row = 0; row < all.m; row += kRowsOfC) {
-      combine_few<T>({least(all.m - row, kRowsOfC), all.n, all.k - first,
+    for (int64_t row = 0; row < all.m; row += rows) {
+      combine_few<T>({least(all.m - row, rows), all.n, all.k - first,
                       all.a + row * all.a_pitch + first * all.a_step, all.a_pitch, all.a_step,
                       all.b + first * all.b_pitch, all.b_pitch, all.c + row * all.c_pitch,
                       all.c_pitch, all.add || first > 0});
@@ -59,12 +87,18 @@ NL_INLINE void dot(ThinProduct<T> p, std::integer_sequence<int, kRow...>) {
   V sums[] = {(void(kRow), V(0))...};
   // A long row is its own next one. Far past the end, a fetch would cost a walk of the page tables.
   const int64_t ahead = p.b_pitch > 2 * p.k ? p.k : V::registers * p.b_pitch;
+  const T* starts[V::registers];
+#pragma GCC unroll 4
+  for (int j = 0; j < V::registers; ++j) starts[j] = p.b + least(j, p.n - 1) * p.b_pitch;
   for_each_place<R>(p.k, [&](auto at) NL_LAMBDA {
     V rows = V::generate([&](int j) NL_LAMBDA {
-      const T* row = p.b + (j < p.n ? j : 0) * p.b_pitch;
-      at.prefetch(row + ahead);
-      return at.load(row);
+      // With registers of half a cache line, the fetches would take the place of loads.
+      if (kRegisterSets<T> > 1) at.prefetch(starts[j] + ahead);
+      return at.load(starts[j]);
     });
+    // Or GCC would load them again for each row of a.
+#pragma GCC unroll 4
+    for (auto& held : rows.r) asm("" : "+v"(held));
     const auto times = [&](R a, V sum) NL_LAMBDA {
       return fma(rows, V::generate([&](int) NL_LAMBDA { return a; }), sum);
     };
