@@ -45,6 +45,7 @@ add_library(nonlin_cpu STATIC
   cpp/cpu/runtime/memory.cpp
   cpp/cpu/products.cpp
   cpp/cpu/access/row_layout.cpp
+  cpp/cpu/access/transposed_copy.cpp
   cpp/cpu/rows.cpp
   cpp/cpu/runtime/threads.cpp)
 target_link_libraries(nonlin_cpu PUBLIC nonlin_options PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})

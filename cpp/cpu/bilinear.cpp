@@ -1,3 +1,4 @@
+#include "cpu/bilinear_layout.h"
 #include "cpu/bilinear_tiles.h"
 
 namespace nonlin::cpu {
@@ -5,7 +6,8 @@ namespace {
 
 template <class T>
 void run(const BilinearCall& call) {
-  const BilinearTiles<T> tiles(call.layer);
+  const BilinearLayout layout(call.layer);
+  const BilinearTiles<T> tiles(layout.layer);
   require(call.out.size() == tiles.batch * tiles.k, "the result does not fit the weight");
   require(!call.activation || call.activation->pass == Pass::forward, "expected a forward pass");
   const Elements out(call.out);

@@ -4,6 +4,7 @@
 //
 // The batch is taken in chunks, which bounds the scratch. A chunk's tiles are shared among a fixed
 // grid of tasks. Each keeps partial sums of its own, and these are added in a fixed order.
+#include "cpu/bilinear_layout.h"
 #include "cpu/bilinear_tiles.h"
 #include "cpu/elementwise.h"
 #include "cpu/runtime/float_mode.h"
@@ -186,7 +187,7 @@ class Backward {
     for (int64_t i = 0; i < all_outputs.pieces(tiles_.tile_outputs()) && !should_stop(); ++i) {
       const Slice outputs = all_outputs.piece(i, tiles_.tile_outputs());
       const int64_t columns = outputs.count * m_, first = outputs.first * m_ * n_;
-      const T* weight = dx1_ || dx2_ ? tiles_.weight(part, outputs) : nullptr;
+      const Factor<T> weight = dx1_ || dx2_ ? tiles_.weight(part, outputs) : Factor<T>{};
       auto [dweight, holds_terms] = weight_gradient_at(part, chunk, row_group, first, columns * n_);
 
       for (int64_t j = 0; j < all_rows.pieces(tiles_.tile_rows()); ++j) {
@@ -201,7 +202,7 @@ class Backward {
           tiles_.kernels.add_to_dx1(tile, dx1(rows));
         }
         if (dx2_ || dweight_) tiles_.kernels.expand(tile);
-        if (dx2_) multiply<T>(rows.count, n_, columns, {tile.products}, {weight}, dx2(rows), true);
+        if (dx2_) multiply<T>(rows.count, n_, columns, {tile.products}, weight, dx2(rows), true);
         if (dweight_)
           multiply<T>(columns, n_, rows.count, {tile.products, true}, {x2}, dweight, holds_terms);
         holds_terms = true;
@@ -236,8 +237,19 @@ class Backward {
 
 }  // namespace
 
-void CpuBackend::bilinear_backward(const BilinearBackwardCall& call) const {
+void CpuBackend::bilinear_backward(const BilinearBackwardCall& given) const {
   const DefaultFloatMode mode;
+  const BilinearLayout layout(given.layer);
+  BilinearBackwardCall call = given;
+  call.layer = layout.layer;
+  std::optional<SwappedAxes> dweight;
+  if (layout.swaps_sides) {
+    std::swap(call.dx1, call.dx2);
+    if (call.dweight) {
+      require(call.dweight->view.rank() == 3, "a gradient does not fit its array");
+      call.dweight->view = dweight.emplace(given.dweight->view).view();
+    }
+  }
   call.compute == DType::float64 ? Backward<double>(call).run() : Backward<float>(call).run();
 }
 

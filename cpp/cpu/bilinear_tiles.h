@@ -30,6 +30,7 @@ class BilinearTiles {
         x1_(layer.x1),
         x2_(layer.x2),
         weight_(layer.weight),
+        weight_pitch_(pitch_of(layer.weight)),
         tile_(choose_tile()),
         parts_(choose_parts()),
         buffers_(parts_, products_at() + products_length()) {
@@ -51,14 +52,17 @@ class BilinearTiles {
   const T* x2(int part, Slice rows) const {
     return x2_.read(rows.first * n, rows.count * n, buffers_[part] + x2_at());
   }
-  const T* weight(int part, Slice outputs) const {
-    return weight_.read(outputs.first * m * n, outputs.count * m * n, buffers_[part] + weight_at());
+  Factor<T> weight(int part, Slice outputs) const {
+    const int64_t first = outputs.first * m * n;
+    if (weight_pitch_) return {weight_.find<T>(first, n), false, weight_pitch_};
+    return {weight_.read(first, outputs.count * m * n, buffers_[part] + weight_at()), false, n};
   }
   T* products(int part) const { return buffers_[part] + products_at(); }
 
   /// products = x2 weight^T.
-  void multiply_x2(const BilinearTile<T>& tile, const T* x2, const T* weight) const {
-    multiply<T>(tile.rows, tile.outputs * m, n, {x2}, {weight, true}, tile.products, false);
+  void multiply_x2(const BilinearTile<T>& tile, const T* x2, Factor<T> weight) const {
+    weight.transposed = true;
+    multiply<T>(tile.rows, tile.outputs * m, n, {x2}, weight, tile.products, false);
   }
 
   /// Calls finish(rows, outputs, values) with each tile of the layer's result before any
@@ -115,6 +119,14 @@ class BilinearTiles {
     return layer;
   }
 
+  /// From one row of the weight to the next, if those can be used where they lie. Otherwise 0.
+  int64_t pitch_of(const ArrayView& weight) const {
+    const int64_t pitch = weight.strides[m > 1] / int64_t(sizeof(T));
+    const bool is_even = k == 1 || m == 1 || weight.strides[0] == m * weight.strides[1];
+    const bool fits = 1 < n && n <= pitch && pitch <= std::numeric_limits<int>::max();
+    return is_even && fits && k * m > 0 && weight_.find<T>(0, n) ? pitch : 0;
+  }
+
   bool uses_panels() const {
     return kernels.multiply_panels && batch >= kMinPanelRows && std::min(m, n) > 0 &&
            std::max(m, n) <= kLongestPanel;
@@ -135,8 +147,9 @@ class BilinearTiles {
       kernels.to_panels(x1(part, rows), rows.count, m, x1_panels);
       kernels.to_panels(x2(part, rows), rows.count, n, x2_panels);
     }
+    const Factor<T> matrix = weight(part, outputs);
     kernels.multiply_panels(
-        {rows.count, outputs.count, m, n, x1_panels, x2_panels, weight(part, outputs), values});
+        {rows.count, outputs.count, m, n, x1_panels, x2_panels, matrix.data, matrix.pitch, values});
   }
 
   double work(int64_t rows, int64_t outputs) const {
@@ -174,7 +187,9 @@ class BilinearTiles {
   }
   int64_t x2_at() const { return room(x1_, batch * m, tile_rows() * m); }
   int64_t weight_at() const { return x2_at() + room(x2_, batch * n, tile_rows() * n); }
-  int64_t bias_at() const { return weight_at() + room(weight_, k * m * n, tile_outputs() * m * n); }
+  int64_t bias_at() const {
+    return weight_at() + (weight_pitch_ ? 0 : room(weight_, k * m * n, tile_outputs() * m * n));
+  }
   int64_t values_at() const { return bias_at() + round_up(tile_outputs(), kStep); }
   int64_t products_at() const {
     return values_at() + round_up(tile_rows() * tile_outputs(), kStep);
@@ -186,6 +201,7 @@ class BilinearTiles {
 
   const Elements x1_, x2_, weight_;
   std::optional<Elements> bias_;
+  const int64_t weight_pitch_;
   const TileShape tile_;
   const int parts_;
   const Scratch<T> buffers_;

@@ -1,4 +1,5 @@
 #include "cpu/access/memory_order.h"
+#include "cpu/access/transposed_copy.h"
 #include "cpu/backend.h"
 #include "cpu/runtime/threads.h"
 #include "cpu/sizes.h"
@@ -27,6 +28,7 @@ void copy_block(const Elements& from, const Elements& to, int64_t first, int64_t
 
 void CpuBackend::copy(const ArrayView& from, const ArrayView& to) const {
   require(from.dtype == to.dtype || is_float(to.dtype), "a copy converts only to a float type");
+  if (is_transposed_copy(from, to)) return copy_transposed(from, to);
   const MemoryOrder order(to);
   std::optional<Elements> source, target;
   order.flatten(from, source);

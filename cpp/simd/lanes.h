@@ -105,6 +105,34 @@ NL_INLINE R interleave(R a, R b, std::integer_sequence<int, kLanes...>) {
       a.r[0], b.r[0], ((kLanes ^ kShift) + (kLanes & kDistance ? R::width : 0))...));
 }
 
+/// The first or the second halves of a and b, lane by lane in turn.
+template <int kHalf, class R, int... kLanes>
+NL_INLINE R zip(R a, R b, std::integer_sequence<int, kLanes...>) {
+  return R::of(__builtin_shufflevector(
+      a.r[0], b.r[0], (kHalf * R::width / 2 + kLanes / 2 + kLanes % 2 * R::width)...));
+}
+
+/// The even or the odd lanes of a, and then those of b.
+template <int kOdd, class R, int... kLanes>
+NL_INLINE R unzip(R a, R b, std::integer_sequence<int, kLanes...>) {
+  return R::of(__builtin_shufflevector(a.r[0], b.r[0], (2 * kLanes + kOdd)...));
+}
+
+/// Transposes a power of two of registers: rows of a register each into packed columns if `kZips`,
+/// and otherwise back. Each round rotates the bits of an element's place by one.
+template <bool kZips, int kRounds = 1, class R, int... kIndex>
+NL_INLINE void transpose_registers(R (&registers)[sizeof...(kIndex)],
+                                   std::integer_sequence<int, kIndex...> all) {
+  constexpr int kCount = sizeof...(kIndex);
+  constexpr auto kLanes = std::make_integer_sequence<int, R::width>();
+  R next[] = {kZips
+                  ? zip<kIndex % 2>(registers[kIndex / 2], registers[(kIndex + kCount) / 2], kLanes)
+                  : unzip<2 * kIndex / kCount>(registers[2 * kIndex % kCount],
+                                               registers[2 * kIndex % kCount + 1], kLanes)...};
+  ((registers[kIndex] = next[kIndex]), ...);
+  if constexpr (1 << kRounds < kCount) transpose_registers<kZips, kRounds + 1>(registers, all);
+}
+
 /// Combines a register's lanes as a tree, and leaves the result in all of them.
 template <int kDistance = 1, class R, class Combine>
 NL_INLINE R across_lanes(R x, Combine combine) {

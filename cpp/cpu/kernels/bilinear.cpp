@@ -67,21 +67,6 @@ constexpr int kWeightRows = 6, kPanelRegisters = 4;
 template <class T>
 constexpr int64_t kPanelRows = Vec<T, kPanelRegisters>::size;
 
-/// The first or the second halves of a and b, lane by lane in turn.
-template <int kHalf, class R, int... kLanes>
-NL_INLINE R zip(R a, R b, std::integer_sequence<int, kLanes...>) {
-  return R::of(__builtin_shufflevector(
-      a.r[0], b.r[0], (kHalf * R::width / 2 + kLanes / 2 + kLanes % 2 * R::width)...));
-}
-
-/// Each round rotates the bits of an element's row and lane by one.
-template <int kRounds = 1, class R, int... kRows>
-NL_INLINE void transpose(R (&square)[R::width], std::integer_sequence<int, kRows...> all) {
-  R zipped[] = {zip<kRows % 2>(square[kRows / 2], square[(kRows + R::width) / 2], all)...};
-  ((square[kRows] = zipped[kRows]), ...);
-  if constexpr (1 << kRounds < R::width) transpose<kRounds + 1>(square, all);
-}
-
 template <class T>
 void to_panels(const T* x, int64_t rows, int64_t length, T* panels) {
   using R = Register<T>;
@@ -93,7 +78,7 @@ void to_panels(const T* x, int64_t rows, int64_t length, T* panels) {
       for (int i = 0; i < R::width; ++i) {
         square[i] = row + i < rows ? at.load(x + (row + i) * length) : R(0);
       }
-      transpose(square, std::make_integer_sequence<int, R::width>());
+      transpose_registers<true>(square, std::make_integer_sequence<int, R::width>());
 #pragma GCC unroll 16
       for (int i = 0; i < R::width; ++i) {
         if (i < at.count) square[i].store(lanes + (at.offset + i) * kPanelRows<T>);
@@ -110,12 +95,12 @@ NL_INLINE void multiply_panel(const cpu::BilinearPanels<T>& panel,
   int64_t output = 0, i = 0;
   V sum = 0;
   for (int64_t first = 0; first < weight_rows; first += kWeightRows) {
-    const T* const rows[] = {panel.weight +
-                             (first + kRow < weight_rows ? first + kRow : first) * panel.n...};
+    const T* const rows[] = {panel.weight + (first + kRow < weight_rows ? first + kRow : first) *
+                                                panel.weight_pitch...};
     V products[] = {(void(kRow), V(0))...};
     for (int64_t j = 0; j < panel.n; ++j) {
-      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(rows[0]) +
-                                                       (panel.n + j) * kWeightRows * sizeof(T)));
+      __builtin_prefetch(reinterpret_cast<const void*>(
+          uintptr_t(rows[0]) + (panel.weight_pitch + j) * kWeightRows * sizeof(T)));
       V x2 = V::load(panel.x2 + j * kPanelRows<T>);
       ((products[kRow] = fma(x2, rows[kRow][j], products[kRow])), ...);
     }
@@ -149,7 +134,7 @@ void multiply_panels(const cpu::BilinearPanels<T>& all) {
   for (int64_t row = 0; row < all.rows; row += kPanelRows<T>) {
     const int64_t rows = all.rows - row < kPanelRows<T> ? all.rows - row : kPanelRows<T>;
     multiply_in_fewest_registers<T>({rows, all.outputs, all.m, all.n, all.x1 + row * all.m,
-                                     all.x2 + row * all.n, all.weight,
+                                     all.x2 + row * all.n, all.weight, all.weight_pitch,
                                      all.values + row * all.outputs});
   }
 }

@@ -24,8 +24,9 @@ struct BilinearPanels {
   int64_t rows, outputs, m, n;
   /// From to_panels().
   const T *x1, *x2;
-  /// (outputs, m, n).
+  /// (outputs, m, n), with this many elements from one row of n to the next.
   const T* weight;
+  int64_t weight_pitch;
   /// (rows, outputs).
   T* values;
 };

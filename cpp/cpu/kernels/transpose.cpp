@@ -36,7 +36,12 @@ struct Block {
   static NL_INLINE void transpose(auto load, auto store,
                                   std::integer_sequence<int, kIndex...> all) {
     R registers[] = {load(kIndex)...};
-    (store(kIndex, transposed<kIndex>(registers, all)), ...);
+    if constexpr ((kRegisters & (kRegisters - 1)) == 0) {
+      transpose_registers<kColumns == R::width>(registers, all);
+      (store(kIndex, registers[kIndex]), ...);
+    } else {
+      (store(kIndex, transposed<kIndex>(registers, all)), ...);
+    }
   }
   static NL_INLINE void transpose(auto load, auto store) {
     transpose(load, store, std::make_integer_sequence<int, kRegisters>());

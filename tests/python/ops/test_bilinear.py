@@ -14,6 +14,7 @@ from arrays import (
     every_activation,
     every_type,
     normal,
+    padded_rows,
     random_layout,
 )
 
@@ -46,6 +47,25 @@ def test_random_shapes_and_layouts(dtype):
         batch = tuple(rng.choice([1, 3, 20], rng.integers(3)))
         arrays = problem(batch, *rng.choice([1, 2, 5, 17, 70], 3), dtype)
         assert_matches_reference(*(random_layout(rng, array) for array in arrays))
+
+
+@every_type
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize(
+    "sizes", [((3,), 35, 300, 33), ((40,), 300, 2, 5), ((40,), 20, 9, 3)], ids=str
+)
+def test_a_weight_in_any_order_of_axes_gives_the_same_bits(sizes, dtype):
+    dy, x1, x2, weight, bias = problem(*sizes, dtype)
+    assert_matches_reference(dy, x1, x2, weight, bias)
+
+    def results(stored):
+        return nl.bilinear(x1, x2, stored, bias), *nl.bilinear.backward(dy, x1, x2, stored, bias)
+
+    orders = itertools.permutations(range(3))
+    layouts = [weight.transpose(order).copy().transpose(np.argsort(order)) for order in orders]
+    for stored in [*layouts, padded_rows(weight), layouts[-1][::-1].copy("F")[::-1]]:
+        for got, expected in zip(results(stored), results(weight), strict=True):
+            assert_same_bits(got, expected)
 
 
 @pytest.mark.parametrize(

@@ -187,6 +187,14 @@ def test_assign(device):
     assert nl.Tensor(np.int8([1])).assign(7).item() == 7
 
 
+@every_type
+@pytest.mark.parametrize("shape", [(300, 70), (33, 5, 2, 64), (2, 1000)], ids=str)
+def test_assign_from_the_opposite_order_of_axes(shape, dtype):
+    values = normal(shape, dtype)
+    for source, order in [(values, "F"), (np.asfortranarray(values)[:, ::-1], "C")]:
+        assert_same_bits(nl.Tensor(np.zeros(shape, dtype, order)).assign(source).numpy(), source)
+
+
 def test_every_function_takes_and_returns_tensors(device):
     def results(x, w, labels, out):
         return [
