@@ -27,6 +27,8 @@ class Peers:
     torch_formula: Function | None = None
     #: PyTorch's own kernel, of (dy, x, y). Without one, its autograd engine runs its formula.
     torch_backward: Function | None = None
+    #: The same for torch.compile, where that cannot trace the kernel.
+    torch_backward_formula: Function | None = None
     #: Of (dy, y), where nonlin's backward starts from y. Otherwise JAX differentiates from x.
     jax_backward: Function | None = None
     #: For nonlin.
@@ -45,6 +47,10 @@ def within_one(x: Any) -> Any:
 
 def between(low: float, high: float, slope: float = 1) -> Function:
     return lambda dy, y: jnp.where((y > low) & (y < high), slope * dy, 0)
+
+
+def shrink_backward(dy: Any, x: Any, y: Any) -> Any:
+    return torch.where(abs(x) > 0.5, dy, 0)
 
 
 def elu_backward(alpha: float, scale: float) -> Function:
@@ -117,10 +123,12 @@ PEERS = {
     "tanh_shrink": Peers(lambda x: x - jnp.tanh(x), F.tanhshrink),
     "hard_shrink": Peers(
         lambda x: jnp.where(abs(x) > 0.5, x, 0), F.hardshrink, OnnxNode("Shrink"),
-        torch_backward=lambda dy, x, y: aten.hardshrink_backward.default(dy, x, 0.5)),
+        torch_backward=lambda dy, x, y: aten.hardshrink_backward.default(dy, x, 0.5),
+        torch_backward_formula=shrink_backward),
     "softshrink": Peers(
         lambda x: x - jnp.clip(x, -0.5, 0.5), F.softshrink, OnnxNode("Shrink", {"bias": 0.5}),
-        torch_backward=lambda dy, x, y: aten.softshrink_backward.default(dy, x, 0.5)),
+        torch_backward=lambda dy, x, y: aten.softshrink_backward.default(dy, x, 0.5),
+        torch_backward_formula=shrink_backward),
     "exp": Peers(jnp.exp, torch.exp, OnnxNode("Exp"), np.exp,
                  torch_backward=lambda dy, x, y: dy * y, jax_backward=lambda dy, y: dy * y),
     "sqrt": Peers(jnp.sqrt, torch.sqrt, OnnxNode("Sqrt"), np.sqrt, domain=positive,

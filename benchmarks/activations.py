@@ -95,8 +95,8 @@ def backward(
         calls["torch"] = torch_call(peers.torch_backward, dy, x, y)
     elif peers.torch:
         calls["torch"] = torch_autograd_call(peers.torch, dy, x)
-    if compiles and peers.torch_backward:
-        calls[COMPILED] = compiled_call(peers.torch_backward, dy, x, y, dynamic=True)
+    if compiles and (kernel := peers.torch_backward_formula or peers.torch_backward):
+        calls[COMPILED] = compiled_call(kernel, dy, x, y, dynamic=True)
     elif compiles and (function := peers.torch or peers.torch_formula):
         calls[COMPILED] = compiled_call(torch_vjp(function), dy, x, dynamic=True)
     if activation.saves == "y":
