@@ -5,6 +5,7 @@
 #include <cstring>
 #include <limits>
 
+#include "core/attributes.h"
 #include "cpu/runtime/isa.h"
 #include "cpu/sizes.h"
 
@@ -18,7 +19,7 @@ uint64_t swap_bytes(uint64_t word) { return __builtin_bswap64(word); }
 /// Whether so many bytes take less time to copy than a call of memcpy does.
 bool is_short_run(int64_t bytes) { return 16 <= bytes && bytes <= 64; }
 
-void copy_short_run(const char* from, char* to, int64_t bytes) {
+NL_INLINE void copy_short_run(const char* from, char* to, int64_t bytes) {
   const int64_t last = bytes - 16, near = std::min<int64_t>(16, last);
   for (int64_t at : {int64_t{0}, near, last - near, last}) std::memcpy(to + at, from + at, 16);
 }

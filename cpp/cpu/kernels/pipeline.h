@@ -96,11 +96,14 @@ NL_INLINE void run_stages(Function f, const cpu::RowTile<T>& given) {
       return FoldedColumns<T>{tile, V::size / tile.line_room};
     });
   } else if (tile.columns) {
-    const int64_t whole = tile.rows / V::size, each = room(1);
+    // Where the inputs stay as they are, a last whole vector can take some rows a second time.
+    const int64_t last = tile.rows - V::size, each = room(1);
+    const bool repeats = last > 0 && (!tile.out || (tile.out != tile.x && tile.out != tile.other));
+    const int64_t whole = (tile.rows + (repeats ? V::size - 1 : 0)) / V::size;
     run_overlapped(f, whole, [&](int64_t i, int64_t slot) NL_LAMBDA {
-      return Columns<T, false>{tile, i * V::size, slot * each};
+      return Columns<T, false>{tile, i * V::size < last ? i * V::size : last, slot * each};
     });
-    run_in_batches(f, tile.rows % V::size != 0, 1, [&](int64_t, int64_t) NL_LAMBDA {
+    run_in_batches(f, whole * V::size < tile.rows, 1, [&](int64_t, int64_t) NL_LAMBDA {
       return Columns<T, true>{tile, whole * V::size, 0};
     });
   } else if (tile.length <= Function::kMaxBundled * V::width) {
