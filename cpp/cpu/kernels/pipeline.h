@@ -84,6 +84,41 @@ NL_INLINE void run_overlapped(Function f, int64_t count, Make make) {
   run_in_batches(f, count, 1, make);
 }
 
+/// Many short rows side by side, with little to compute: goes along memory through all the sweeps,
+/// a few places of the rows at a time. Sweep by sweep, each place would be a stream of its own, and
+/// streams that are a power of two apart evict each other. The bits are the same.
+template <class Function, class Make>
+NL_INLINE void run_along_memory(Function f, int64_t count, Make make) {
+  using S = Stages<Function, decltype(make(0, 0))>;
+  constexpr int64_t kSweeps = 32, kPlaces = 4;
+  const auto& tile = make(0, 0).tile;
+  decltype(S::Sums::totals) totals[kSweeps];
+  for (int64_t first = 0; first < count; first += kSweeps) {
+    const auto for_each_piece = [&](auto visit) NL_LAMBDA {
+      for (int64_t begin = 0; begin < tile.length; begin += kPlaces) {
+        const int64_t end = begin + kPlaces < tile.length ? begin + kPlaces : tile.length;
+        for (int64_t i = 0; i < kSweeps && first + i < count; ++i) {
+          visit(make(first + i, 0), totals[i], begin, end);
+        }
+      }
+    };
+    for_each_piece([&](auto sweep, auto& so_far, int64_t begin, int64_t end) NL_LAMBDA {
+      typename S::Sums sums{f.op, sweep};
+      if (begin > 0) for_each_sum(f.op, [&](int i) NL_LAMBDA { sums.totals[i] = so_far[i]; });
+      for (int64_t at = begin; at < end; ++at) sums.visit(sweep.spot(Position<false>{at, 1}));
+      for_each_sum(f.op, [&](int i) NL_LAMBDA { so_far[i] = sums.totals[i]; });
+      if (end == tile.length) sums.finish();
+    });
+    for_each_piece([&](auto sweep, auto&, int64_t begin, int64_t end) NL_LAMBDA {
+      typename S::Result result{f.op, sweep};
+      for (int64_t at = begin; at < end; ++at) {
+        auto spot = sweep.spot(Position<false>{at, 1});
+        spot.store(tile.out, result.value(spot));
+      }
+    });
+  }
+}
+
 template <class Function, class T>
 NL_INLINE void run_stages(Function f, const cpu::RowTile<T>& given) {
   using V = Vec<T>;
@@ -100,9 +135,16 @@ NL_INLINE void run_stages(Function f, const cpu::RowTile<T>& given) {
     const int64_t last = tile.rows - V::size, each = room(1);
     const bool repeats = last > 0 && (!tile.out || (tile.out != tile.x && tile.out != tile.other));
     const int64_t whole = (tile.rows + (repeats ? V::size - 1 : 0)) / V::size;
-    run_overlapped(f, whole, [&](int64_t i, int64_t slot) NL_LAMBDA {
+    const auto sweep = [&](int64_t i, int64_t slot) NL_LAMBDA {
       return Columns<T, false>{tile, i * V::size < last ? i * V::size : last, slot * each};
-    });
+    };
+    if (Function::may_go_along_memory && tile.stride * sizeof(T) % 2048 == 0 &&
+        tile.rows * sizeof(T) >= 512 && tile.length >= 6 && tile.does_sums && tile.out) {
+      tile.ahead = 0;
+      if constexpr (Function::may_go_along_memory) run_along_memory(f, whole, sweep);
+    } else {
+      run_overlapped(f, whole, sweep);
+    }
     run_in_batches(f, whole * V::size < tile.rows, 1, [&](int64_t, int64_t) NL_LAMBDA {
       return Columns<T, true>{tile, whole * V::size, 0};
     });

@@ -21,6 +21,7 @@ struct RowStages {
   /// The registers in a row of a bundle. Each costs a rounding, which longer rows compensate.
   static constexpr int kMaxBundled = kIsCheap && Info::has_result ? 4 : 12;
   static constexpr bool has_result = Info::has_result, overlaps = has_result && !Info::has_value;
+  static constexpr bool may_go_along_memory = overlaps && kIsCheap && !Info::keeps;
   static constexpr bool kMasks = kTraits.neutral_x != kTraits.neutral_x;
   static constexpr double kPadding = kTraits.needs_max ? -V::infinity
                                      : kMasks          ? 0

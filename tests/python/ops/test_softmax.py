@@ -142,6 +142,27 @@ def test_a_row_does_not_depend_on_the_others(layer, length):
 
 
 @both
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("safe", [False, True])
+@pytest.mark.parametrize("count", [333, 2048])
+def test_rows_side_by_side_do_not_depend_on_their_number_or_stride(layer, count, safe, dtype):
+    x, dy = normal((7, 2049), dtype), normal((7, 2049), dtype, seed=1)
+    x[:, 5] = -INF if safe else 0
+    y = layer(x, 0, safe=safe)
+    dx = layer.backward(dy, y=y, axis=0, safe=safe)
+
+    def some(array):
+        """With a stride that is a power of two."""
+        return array[:, :2048].copy()[:, :count]
+
+    assert_same_bits(layer(some(x), 0, safe=safe, out=some(dy)), some(y))
+    own = some(dy)
+    for out in (some(x), own):
+        assert_same_bits(layer.backward(own, y=some(y), axis=0, safe=safe, out=out), some(dx))
+
+
+@both
 @pytest.mark.parametrize(
     ("shape", "axis"), [((9001, 10), 1), ((101, 999), 1), ((2, 300_000), 1), ((3, 2100, 70), 1)]
 )
