@@ -50,6 +50,7 @@ struct BilinearBackwardCall {
   /// activation's input, which is then computed again.
   std::optional<Kernel> activation;
   OptionalView y;
+  /// `dweight` has the weight's shape.
   std::optional<Gradient> dx1, dx2, dweight, dbias;
 };
 

@@ -23,8 +23,15 @@ void check(int64_t batch, int64_t m, int64_t n, int64_t k, bool accumulates) {
   const BilinearLayer layer{batch, x1.view(), x2.view(), weight.view({k, m, n}), bias.view()};
   const auto into = [&](Guarded<T>& array) { return Gradient{array.view(), accumulates}; };
   cpu::backend().bilinear({layer, {}, y.view()});
-  cpu::backend().bilinear_backward(
-      {layer, kTypeOf<T>, dy.view(), {}, {}, into(dx1), into(dx2), into(dweight), into(dbias)});
+  cpu::backend().bilinear_backward({layer,
+                                    kTypeOf<T>,
+                                    dy.view(),
+                                    {},
+                                    {},
+                                    into(dx1),
+                                    into(dx2),
+                                    Gradient{dweight.view({k, m, n}), accumulates},
+                                    into(dbias)});
 
   const auto start = [&](Guarded<T>& array) {
     return accumulates ? array.values() : std::vector<T>(array.values().size());
