@@ -242,12 +242,12 @@ void CpuBackend::bilinear_backward(const BilinearBackwardCall& given) const {
   const BilinearLayout layout(given.layer);
   BilinearBackwardCall call = given;
   call.layer = layout.layer;
-  std::optional<SwappedAxes> dweight;
+  std::optional<Transposed<3>> dweight;
   if (layout.swaps_sides) {
     std::swap(call.dx1, call.dx2);
     if (call.dweight) {
       require(call.dweight->view.rank() == 3, "a gradient does not fit its array");
-      call.dweight->view = dweight.emplace(given.dweight->view).view();
+      call.dweight->view = dweight.emplace(given.dweight->view);
     }
   }
   call.compute == DType::float64 ? Backward<double>(call).run() : Backward<float>(call).run();

@@ -3,26 +3,11 @@
 #include <utility>
 
 #include "core/layers.h"
+#include "cpu/access/transposed.h"
 #include "cpu/access/transposed_copy.h"
 #include "cpu/runtime/scratch.h"
 
 namespace nonlin::cpu {
-
-/// A (K, M, N) array as (K, N, M).
-class SwappedAxes {
- public:
-  explicit SwappedAxes(const ArrayView& view)
-      : shape_{view.shape[0], view.shape[2], view.shape[1]},
-        strides_{view.strides[0], view.strides[2], view.strides[1]},
-        view_{view.data, view.dtype, shape_, strides_, view.byte_swapped} {}
-  SwappedAxes(const SwappedAxes&) = delete;
-
-  const ArrayView& view() const { return view_; }
-
- private:
-  const int64_t shape_[3], strides_[3];
-  const ArrayView view_;
-};
 
 /// The same layer, as the tiles take it best. Their matrix products sum over N, so x1 and x2 trade
 /// places if N is tiny. They read the weight along N, so a transposed one is copied first.
@@ -32,7 +17,7 @@ class BilinearLayout {
       : swaps_sides(is_better_swapped(given)), layer(given), swapped_weight_(given.weight) {
     if (swaps_sides) {
       std::swap(layer.x1, layer.x2);
-      layer.weight = swapped_weight_.view();
+      layer.weight = swapped_weight_;
     }
     const ArrayView weight = layer.weight;
     const int size = item_size(weight.dtype);
@@ -55,7 +40,7 @@ class BilinearLayout {
     return n <= 8 && m >= 8 * n && layer.batch >= 4;
   }
 
-  const SwappedAxes swapped_weight_;
+  const Transposed<3> swapped_weight_;
   int64_t strides_[3];
   std::optional<Scratch<char>> copy_;
 };

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "cpu/access/matrix.h"
+#include "cpu/access/transposed.h"
 #include "cpu/backend.h"
 #include "cpu/kernels/products.h"
 #include "cpu/products.h"
@@ -33,21 +34,6 @@ class WholeFactor {
  private:
   const Scratch<T> copy_;
   const Factor<T> whole_;
-};
-
-class Transposed {
- public:
-  explicit Transposed(const ArrayView& matrix)
-      : shape_{matrix.shape[1], matrix.shape[0]},
-        strides_{matrix.strides[1], matrix.strides[0]},
-        view_{matrix.data, matrix.dtype, shape_, strides_, matrix.byte_swapped} {}
-  Transposed(const Transposed&) = delete;
-
-  operator const ArrayView&() const { return view_; }
-
- private:
-  const int64_t shape_[2], strides_[2];
-  const ArrayView view_;
 };
 
 /// For an `a` of few rows. It goes through `b` once, in panels, and converts no more than one at a
@@ -108,9 +94,9 @@ bool run_if_thin(const MatmulCall& call) {
       }
     });
   } else {
-    const Matrix<T> a{Transposed(call.a)};
+    const Matrix<T> a{Transposed<2>(call.a)};
     if (!is_thin(n, m, k, a.is_transposed)) return false;
-    run_thin(Transposed(call.b), a, [&](Slice rows, const T* values, T* spare) {
+    run_thin(Transposed<2>(call.b), a, [&](Slice rows, const T* values, T* spare) {
       for (int64_t row = 0; row < rows.count; ++row) {
         for (int64_t i = 0; i < n; ++i) spare[row * n + i] = values[i * rows.count + row];
       }

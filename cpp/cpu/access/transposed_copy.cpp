@@ -27,18 +27,19 @@ struct Strip {
   int64_t rows, columns, row_stride, column_stride;
 };
 
+/// Copies the square at the start of a strip that is a cache line wide.
 /// Touches each line only once, since lines that are a power of two apart evict each other.
 template <class Word>
-NL_INLINE void copy_square(Strip square) {
+NL_INLINE void copy_square(Strip strip) {
   constexpr int kSide = kCacheLine / sizeof(Word);
   Word words[kSide][kSide];
-  for (int64_t row = 0; row < square.rows; ++row) {
-    std::memcpy(words[row], square.from + row * square.row_stride, square.columns * sizeof(Word));
+  for (int64_t row = 0; row < kSide; ++row) {
+    std::memcpy(words[row], strip.from + row * strip.row_stride, kCacheLine);
   }
-  for (int64_t column = 0; column < square.columns; ++column) {
-    char* to = square.to + column * square.column_stride;
+  for (int64_t column = 0; column < kSide; ++column) {
+    char* to = strip.to + column * strip.column_stride;
 #pragma GCC unroll 16
-    for (int64_t row = 0; row < square.rows; ++row) {
+    for (int64_t row = 0; row < kSide; ++row) {
       std::memcpy(to + row * sizeof(Word), &words[row][column], sizeof(Word));
     }
   }
@@ -49,7 +50,7 @@ template <class Word>
 void copy_strip(Strip strip) {
   constexpr int kSide = kCacheLine / sizeof(Word);
   for (; strip.columns == kSide && strip.rows >= kSide; strip.rows -= kSide) {
-    copy_square<Word>({strip.from, strip.to, kSide, kSide, strip.row_stride, strip.column_stride});
+    copy_square<Word>(strip);
     strip.from += kSide * strip.row_stride;
     strip.to += kCacheLine;
   }
