@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import lax, nn
+from jax.scipy import special as jax_special
 from peers import Function, OnnxNode
 from scipy import special
 from torch.nn import functional as F
@@ -57,6 +58,10 @@ def elu_backward(alpha: float, scale: float) -> Function:
     return lambda dy, x, y: aten.elu_backward.default(dy, alpha, scale, 1, True, y)
 
 
+def torch_log1mexp(x: Any) -> Any:
+    return torch.where(x < 0.693, torch.log(-torch.expm1(-x)), torch.log1p(-torch.exp(-x)))
+
+
 def zeros(dy: Any, x: Any, y: Any) -> Any:
     return torch.zeros_like(dy)
 
@@ -87,6 +92,8 @@ PEERS = {
     "elu": Peers(nn.elu, F.elu, OnnxNode("Elu"), torch_backward=elu_backward(1, 1)),
     "selu": Peers(nn.selu, F.selu, OnnxNode("Selu"),
                   torch_backward=elu_backward(1.6732632423543772, 1.0507009873554805)),
+    "celu": Peers(nn.celu, F.celu, OnnxNode("Celu"), torch_backward=elu_backward(1, 1)),
+    "squared_relu": Peers(lambda x: jnp.square(nn.relu(x)), lambda x: torch.relu(x).square()),
     "gelu": Peers(partial(nn.gelu, approximate=False), F.gelu, OnnxNode("Gelu"),
                   torch_backward=lambda dy, x, y: aten.gelu_backward.default(dy, x)),
     "gelu_tanh": Peers(
@@ -139,6 +146,12 @@ PEERS = {
                         domain=positive, jax_backward=lambda dy, y: -dy * y * y),
     "log": Peers(jnp.log, torch.log, OnnxNode("Log"), np.log, domain=positive,
                  torch_backward=lambda dy, x, y: dy / x),
+    "log1p": Peers(jnp.log1p, torch.log1p, None, np.log1p, special.log1p, domain=positive),
+    "expm1": Peers(jnp.expm1, torch.expm1, None, np.expm1, special.expm1),
+    "logit": Peers(jax_special.logit, torch.logit, scipy=special.logit, domain=special.expit,
+                   torch_backward=lambda dy, x, y: aten.logit_backward.default(dy, x)),
+    "log1mexp": Peers(nn.log1mexp, torch_formula=torch_log1mexp, domain=positive),
+    "erf": Peers(lax.erf, torch.erf, OnnxNode("Erf"), scipy=special.erf),
     "square": Peers(jnp.square, torch.square, OnnxNode("Pow", constants=(2,)), np.square),
     "abs": Peers(jnp.abs, torch.abs, OnnxNode("Abs"), np.abs),
     "sin": Peers(jnp.sin, torch.sin, OnnxNode("Sin"), np.sin),

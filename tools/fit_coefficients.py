@@ -15,6 +15,7 @@ MILLS_PIVOT = {SINGLE: 3, DOUBLE: 4}
 #: In powers of s itself, double's long polynomial has large terms that cancel as s nears 1.
 MILLS_CENTRE = {SINGLE: 0, DOUBLE: 0.5}
 NORMAL_LIMIT = {SINGLE: 15, DOUBLE: 39}
+ERF_LIMIT = {SINGLE: 4, DOUBLE: 6}
 
 
 def odd_series(
@@ -107,6 +108,18 @@ def mills_remainder(bits: int) -> Problem:
     )
 
 
+def erfc_decay_remainder(bits: int) -> Problem:
+    """(-log(erfc(a)) - 2 a / sqrt(pi)) / a^2, for a up to where erf(a) rounds to 1."""
+    peak = rounded(2 / mp.sqrt(mp.pi), bits)
+    return Problem(
+        0,
+        ERF_LIMIT[bits],
+        lambda a: (-mp.log(mp.erfc(a)) - peak * a) / a**2,
+        lambda a: a**2 * mp.erfc(a) / mp.erf(a),
+        0.9,
+    )
+
+
 POLYNOMIALS = (
     exp_remainder,
     log_remainder,
@@ -117,6 +130,7 @@ POLYNOMIALS = (
     atan_remainder,
     tanh_remainder,
     mills_remainder,
+    erfc_decay_remainder,
 )
 
 
@@ -193,6 +207,10 @@ template <class V> inline constexpr double kMillsCentre =
 /// Past this the normal density and its tail are zero. The fit of mills_remainder ends here.
 template <class V> inline constexpr double kNormalLimit =
     V::is_single ? {NORMAL_LIMIT[SINGLE]} : {NORMAL_LIMIT[DOUBLE]};
+
+/// Here erf has rounded to 1, and the fit of erfc_decay_remainder ends.
+template <class V> inline constexpr double kErfLimit =
+    V::is_single ? {ERF_LIMIT[SINGLE]} : {ERF_LIMIT[DOUBLE]};
 {constants_source()}{inverse_pi_source()}{"".join(map(polynomial_source, POLYNOMIALS))}
 }}  // namespace nonlin::NL_ISA
 """)

@@ -103,6 +103,7 @@ TABLES = (
     Table("kMishSlope", "mish'(x)", gated_slope(mish_gate), -14, 11, is_slope=True),
     Table("kSoftplus", "softplus(x)", softplus, -17),
     Table("kTanh", "-tanh(x)", lambda x: -mp.tanh(x), -9.25, 0, 0.2, vanishes_at_zero=True),
+    Table("kErf", "-erf(x)", lambda x: -mp.erf(x), -4, 0, 0.5, vanishes_at_zero=True),
     Table("kTanhShrink", "(x - tanh(x)) / x^3", lambda x: (x - mp.tanh(x)) / x**3, -9.25, 0, 0.4),
 )
 

@@ -14,6 +14,10 @@ inline constexpr double kMillsCentre = V::is_single ? 0 : 0.5;
 template <class V>
 inline constexpr double kNormalLimit = V::is_single ? 15 : 39;
 
+/// Here erf has rounded to 1, and the fit of erfc_decay_remainder ends.
+template <class V>
+inline constexpr double kErfLimit = V::is_single ? 4 : 6;
+
 /// ln(2). The high part is short: its product with any exponent is exact.
 template <class V>
 inline constexpr double kLn2High = V::is_single ? 0x1.62ep-1 : 0x1.62e42fefa4p-1;
@@ -196,6 +200,25 @@ NL_INLINE V mills_remainder(V x) {
                   0x1.5ad6e670c241fp+1, -0x1.27801b7c55b35p-3, -0x1.7ef0d64ab4b1ap+1,
                   0x1.07a71486075dbp+0, 0x1.750dbffc32d71p+1, -0x1.8e6dca59fd3c3p+0,
                   -0x1.38e23b1fcb228p+1, 0x1.124ca8dab49a6p+0, 0x1.5caa1252a2d9dp+0);
+  }
+}
+
+/// (-log(erfc(a)) - 2 a / sqrt(pi)) / a^2, for a up to where erf(a) rounds to 1.
+/// The fit costs at most 0.87 ULP in float and 0.66 in double.
+template <class V>
+NL_INLINE V erfc_decay_remainder(V x) {
+  if constexpr (V::is_single) {
+    return horner(x, 0x1.45f28p-1, 0x1.a526f4p-4, -0x1.3cdde2p-6, 0x1.e757dap-13, 0x1.42ff24p-10,
+                  -0x1.882bb8p-12, 0x1.4d72aep-15);
+  } else {
+    return horner(x, 0x1.45f306dc9c94ap-1, 0x1.a4f4e2a198b4ap-4, -0x1.396685899b38cp-6,
+                  -0x1.b6b6cf6913b9ep-13, 0x1.bca6be7c8951ep-10, -0x1.3568058f3fd4ap-11,
+                  0x1.b36796ee12b77p-16, 0x1.0dade68a86b6dp-14, -0x1.ec2513ea25264p-16,
+                  0x1.79066bea91334p-19, 0x1.dcb81bebbd0bp-19, -0x1.44cc609bb930bp-19,
+                  0x1.c71eaa6b649adp-21, -0x1.6fad7655871f9p-23, 0x1.f414731ff288ep-28,
+                  0x1.1697e5e1f245ap-27, -0x1.bba906e1ae3abp-29, 0x1.7d9a01c131224p-31,
+                  -0x1.ab36ad40968dbp-34, 0x1.37ed84379665bp-37, -0x1.1008af4d750bbp-41,
+                  0x1.b00dda8ea3a32p-47);
   }
 }
 

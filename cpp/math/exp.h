@@ -47,6 +47,10 @@ struct Exponential {
   NL_INLINE Scaled<V> times(V factor) const { return {fma(factor, excess(), factor), n}; }
   /// e^t - 1, given 2^n.
   NL_INLINE V minus_one(V power) const { return fma(power, excess(), power - 1); }
+  /// e^t - 1 for t >= -kNegligibleExp, where 2^n may overflow.
+  NL_INLINE Scaled<V> scaled_minus_one() const {
+    return {excess() + (1 - pow2(clamp_low_tail(-n, -100))), n};
+  }
 };
 
 template <class V>

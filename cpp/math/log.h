@@ -10,22 +10,35 @@
 
 namespace nonlin::NL_ISA {
 
+/// log((1 + f) 2^exponent) for -1/4 <= f <= 1/2, given s and its square z.
+template <class V>
+NL_INLINE V log_of_parts(V exponent, V f, V s, V z) {
+  // 2 s = f - s f, and f has no error of the division.
+  return fma(exponent, std::numbers::ln2, fma(s, fma(z, log_remainder(z), -f), f));
+}
+
+/// The same, where f may be tiny.
+template <class V>
+NL_INLINE V log_of_parts(V exponent, V f) {
+  V s = f / (2 + f);
+  return log_of_parts(exponent, f, s, square_beside_one(s));
+}
+
 /// log|x|.
 template <class V>
 NL_INLINE V log_abs(V x) {
   Scaled<V> parts = split(abs(x));
   V f = parts.mantissa - 1;
   V s = f / (parts.mantissa + 1);
-  V z = s * s;
-  // 2 s = f - s f, and f is exact.
-  return fma(parts.exponent, std::numbers::ln2, fma(s, fma(z, log_remainder(z), -f), f));
+  return log_of_parts(parts.exponent, f, s, s * s);
 }
 
-/// log(1 + x) for a finite x > -1.
+/// log(1 + x) for a finite x > -1. The rounded sum gives only the power of two.
 template <class V>
 NL_INLINE V log1p(V x) {
-  V sum = 1 + x;
-  return log_abs(sum) + (x - (sum - 1)) / sum;
+  V exponent = split(1 + x).exponent;
+  V f = ldexp(x, -exponent) + (pow2(clamp_low_tail(-exponent, -100)) - 1);
+  return log_of_parts(exponent, f);
 }
 
 /// 1 - log(1 + f) / f for 0 <= f <= 1, to take from 1. In this form a tiny f keeps its scale to

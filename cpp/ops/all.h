@@ -6,6 +6,7 @@
 #include "ops/gated.h"
 #include "ops/linear.h"
 #include "ops/list.h"
+#include "ops/logarithmic.h"
 #include "ops/piecewise.h"
 #include "ops/powers.h"
 #include "ops/sigmoidal.h"

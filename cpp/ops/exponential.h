@@ -1,4 +1,4 @@
-// exp and log, and the rectifiers with an exponential tail.
+// exp and expm1, and the rectifiers with an exponential tail.
 #pragma once
 
 #include "math/logistic.h"
@@ -24,22 +24,20 @@ struct Exp {
   NL_INLINE V second_from_y(V) const { return 1; }
 };
 
-/// Max error of log: 0.97 ULP at x = 0.37403086; f' 0.5, f'' 1.9.
+/// Max error of expm1: exact.
 template <class V>
-struct Log {
-  static constexpr double degree = 0;
+struct Expm1 {
   static constexpr bool handles_nan = true;
   NL_INLINE V value(V x) const {
-    return V::is_moderate ? log_abs(x) : select(x < 0, V::nan, log_abs(x));
+    V t = clamp_tails(x, -kNegligibleExp<V>, kExpLimit<V>);
+    Scaled<V> y = exponential(t).scaled_minus_one();
+    return with_sign_of(ldexp(y.mantissa, y.exponent), x);
   }
-  NL_INLINE V first(V x) const {
-    return V::is_moderate ? 1 / x : select(x < 0, V::nan, 1 / abs(x));
-  }
-  NL_INLINE V second(V x) const {
-    V inverse = 1 / x;
-    return select(x < 0, V::nan, -inverse * inverse);
-  }
-  NL_INLINE MaskOf<V> moderate(V x) const { return (x >= V::smallest_normal) & (x <= V::largest); }
+  NL_INLINE V first(V x) const { return exp(x); }
+  NL_INLINE V second(V x) const { return exp(x); }
+  NL_INLINE Scaled<V> scaled_first(V x) const { return Exp<V>().scaled_first(x); }
+  NL_INLINE Scaled<V> scaled_second(V x) const { return scaled_first(x); }
+  NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= kModerateExp; }
 };
 
 /// For an alpha other than 0, which would make a flat part.
@@ -71,6 +69,40 @@ struct Selu : Elu<V> {
   static constexpr double kScale = 1.0507009873554804934;
   static constexpr double kScaleTimesAlpha = 1.0507009873554804934L * 1.6732632423543772848L;
   NL_INLINE Selu() : Elu<V>(kScaleTimesAlpha, kScale) {}
+};
+
+/// For an alpha other than 0. With a negative one the exponential grows.
+/// Max error of celu(-0.7): exact.
+template <class V>
+struct Celu {
+  Scaled<V> alpha;
+  Wide<V> inverse;
+  /// Of x without alpha's power of two: past these the value and the derivatives change no more.
+  V value_reach, slope_reach;
+
+  NL_INLINE explicit Celu(const Params& p)
+      : alpha(split(V(p[0]))), inverse(V(1) / Wide<V>{alpha.mantissa, 0}) {
+    slope_reach = abs(alpha.mantissa) * -kScaledExpLimit<V>;
+    value_reach = select(alpha.mantissa > 0, alpha.mantissa * -kNegligibleExp<V>, slope_reach);
+  }
+
+  NL_INLINE V value(V x) const {
+    V curved = (growth(x, value_reach).scaled_minus_one() * alpha).saturated();
+    return select(numerator(x) > -kNegligible<V> * 2, x, curved);
+  }
+  NL_INLINE V first(V x) const { return select(x > 0, 1, scaled_first(x).saturated()); }
+  NL_INLINE V second(V x) const { return scaled_second(x).saturated(); }
+  NL_INLINE Scaled<V> scaled_first(V x) const { return growth(x, slope_reach).scaled(); }
+  NL_INLINE Scaled<V> scaled_second(V x) const {
+    return scaled_first(x) * Scaled<V>{inverse.high, -alpha.exponent};
+  }
+  NL_INLINE MaskOf<V> straight(V x) const { return x > 0; }
+
+  NL_INLINE V numerator(V x) const { return ldexp(x, -alpha.exponent); }
+  /// e^(x / alpha), whose quotient is not rounded, and is kept from where it would underflow.
+  NL_INLINE Exponential<V> growth(V x, V reach) const {
+    return exponential(inverse * clamp(numerator(x), reach, -kNegligible<V>));
+  }
 };
 
 /// softplus with beta = 1.

@@ -32,19 +32,26 @@
   X("abs", Abs)                            \
   /* exponential.h */                      \
   X("exp", Exp)                            \
-  X("log", Log)                            \
+  X("expm1", Expm1)                        \
   X("elu", Elu)                            \
   X("selu", Selu)                          \
+  X("celu", Celu)                          \
   X("softplus", Softplus)                  \
   X("unit_softplus", UnitSoftplus)         \
   X("sqrt_softplus", SqrtSoftplus)         \
   X("logsigmoid", LogSigmoid)              \
   X("soft_relu", SoftRelu)                 \
+  /* logarithmic.h */                      \
+  X("log", Log)                            \
+  X("log1p", Log1p)                        \
+  X("logit", Logit)                        \
+  X("log1mexp", Log1mexp)                  \
   /* sigmoidal.h */                        \
   X("sigmoid", Sigmoid)                    \
   X("tanh", Tanh)                          \
   X("stanh", ScaledTanh)                   \
   X("softsign", Softsign)                  \
+  X("erf", Erf)                            \
   X("tanh_shrink", TanhShrink)             \
   /* gated.h */                            \
   X("gelu", Gelu)                          \
@@ -54,6 +61,7 @@
   X("mish", Mish)                          \
   /* powers.h */                           \
   X("square", Square)                      \
+  X("squared_relu", SquaredRelu)           \
   X("cube", Cube)                          \
   X("sqrt", Sqrt)                          \
   X("rsqrt", Rsqrt)                        \

@@ -18,6 +18,14 @@ struct Square {
   NL_INLINE V second(V) const { return 2; }
 };
 
+/// Max error of squared_relu: exact.
+template <class V>
+struct SquaredRelu : Square<V> {
+  NL_INLINE V value(V x) const { return Square<V>::value(max(x, 0)); }
+  NL_INLINE MaskOf<V> flat(V x) const { return x <= 0; }
+  NL_INLINE MaskOf<V> straight(V x) const { return x <= 0; }
+};
+
 /// Max error of pow(3), sampled: 1.29 ULP at x = -101.108826; f' 1.32, f'' 0.5.
 template <class V>
 struct Cube {

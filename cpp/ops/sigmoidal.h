@@ -2,6 +2,7 @@
 #pragma once
 
 #include "math/logistic.h"
+#include "math/normal.h"
 #include "ops/linear.h"
 
 namespace nonlin::NL_ISA {
@@ -101,6 +102,34 @@ struct Softsign {
     V inverse = 1 / (1 + abs(x));
     return select(x == 0, 0, flip_sign(-2 * inverse * inverse * inverse, x));
   }
+};
+
+/// Max error of erf: exact.
+template <class V>
+struct Erf {
+  static constexpr bool handles_nan = true;
+  /// Past this the derivatives are 0.
+  static constexpr double kBellLimit = V::is_single ? 12 : 30;
+
+  NL_INLINE V value(V x) const { return flip_sign(of_magnitude(x), x); }
+  NL_INLINE V first(V x) const { return bell(clamp_high_tail(abs(x), kBellLimit)).value(); }
+  NL_INLINE V second(V x) const {
+    V a = min(abs(x), kBellLimit);
+    return flip_sign((bell(a) * (-2 * a)).value(), x);
+  }
+  NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= 7; }
+
+  /// Never above 1. As 1 - e^-t, one formula serves both a small x and a large one.
+  static NL_INLINE V of_magnitude(V x) {
+    if constexpr (V::has_lookup) {
+      return fitted<kErf>(max(minus_abs(x), kErf.low));
+    } else {
+      V a = min(abs(x), kErfLimit<V>);
+      return abs(expm1(fma(a * erfc_decay_remainder(a), -a, a * -kPeak)));
+    }
+  }
+  static constexpr double kPeak = 2 * std::numbers::inv_sqrtpi;
+  static NL_INLINE Scaled<V> bell(V a) { return NormalTail<V>::bell_of(a, -a).times(kPeak); }
 };
 
 /// Max error of tanh_shrink: 2.82 ULP at x = 0.7702357; f' 5.73, f'' 4.34.

@@ -180,6 +180,10 @@ struct Lanes {
   friend NL_INLINE Lanes flip_sign(Lanes x, Lanes sign) {
     return bits_xor(x, bits_and(sign, -0.0));
   }
+  /// For an x that is positive or has that sign already, but for a zero that may have lost it.
+  friend NL_INLINE Lanes with_sign_of(Lanes x, Lanes sign) {
+    return bits_or(x, bits_and(sign, -0.0));
+  }
 
   // Only where has_exponent_instructions. math/scaled.h has the forms that work everywhere.
   NL_INLINE Lanes native_ldexp(Lanes n) const { return of(Isa::ldexp(r[I], n.r[I])...); }

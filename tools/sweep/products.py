@@ -28,6 +28,7 @@ LOOKUP_STRUCTS = {
     "tanh": "Tanh",
     "stanh": "ScaledTanh",
     "tanh_shrink": "TanhShrink",
+    "erf": "Erf",
 }
 NEON_COMMAND = shlex.split(os.environ.get("NONLIN_TEST_NEON", ""))
 

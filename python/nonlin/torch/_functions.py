@@ -17,10 +17,11 @@ from nonlin.torch import _autocast
 from nonlin.torch._shortcut import activate
 
 __all__ = [
-    "bilinear", "cross_entropy", "elu", "elu_", "gelu", "hardshrink", "hardsigmoid", "hardswish",
-    "hardtanh", "hardtanh_", "leaky_relu", "leaky_relu_", "local_response_norm", "log_softmax",
-    "logsigmoid", "mish", "relu", "relu6", "relu_", "selu", "selu_", "sigmoid", "silu", "softmax",
-    "softplus", "softshrink", "softsign", "tanh", "tanhshrink", "threshold", "threshold_",
+    "bilinear", "celu", "celu_", "cross_entropy", "elu", "elu_", "gelu", "hardshrink",
+    "hardsigmoid", "hardswish", "hardtanh", "hardtanh_", "leaky_relu", "leaky_relu_",
+    "local_response_norm", "log_softmax", "logsigmoid", "mish", "relu", "relu6", "relu_", "selu",
+    "selu_", "sigmoid", "silu", "softmax", "softplus", "softshrink", "softsign", "tanh",
+    "tanhshrink", "threshold", "threshold_",
 ]  # fmt: skip
 
 #: PyTorch's default. It is there to prevent an overflow, which our softplus does not have.
@@ -87,6 +88,11 @@ def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     """1.0507 * elu(x, 1.6733), with both constants in full."""
     return _apply("selu", input, inplace)
+
+
+def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """x if x > 0, else alpha * (exp(x / alpha) - 1)."""
+    return _apply("celu", input, inplace, alpha=alpha)
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
@@ -188,6 +194,11 @@ def threshold_(input: Tensor, threshold: float, value: float) -> Tensor:
 def elu_(input: Tensor, alpha: float = 1.0) -> Tensor:
     """elu, in place."""
     return elu(input, alpha, True)
+
+
+def celu_(input: Tensor, alpha: float = 1.0) -> Tensor:
+    """celu, in place."""
+    return celu(input, alpha, True)
 
 
 def selu_(input: Tensor) -> Tensor:

@@ -6,12 +6,15 @@ from torch import Tensor, nn
 
 from nonlin.torch import _functions as F
 
-__all__ = [
+#: Those that `swap` puts into a model. Programs rely on its taking no others.
+SWAPPED = [
     "ELU", "GELU", "SELU", "Bilinear", "CrossEntropyLoss", "Hardshrink", "Hardsigmoid", "Hardswish",
     "Hardtanh", "LeakyReLU", "LocalResponseNorm", "LogSigmoid", "LogSoftmax", "Mish", "ReLU",
     "ReLU6", "SiLU", "Sigmoid", "Softmax", "Softmax2d", "Softplus", "Softshrink", "Softsign",
     "Tanh", "Tanhshrink", "Threshold",
 ]  # fmt: skip
+__all__ = ["CELU"]
+__all__ += SWAPPED
 
 
 class ReLU(nn.ReLU):
@@ -47,6 +50,11 @@ class ELU(nn.ELU):
 class SELU(nn.SELU):
     def forward(self, input: Tensor) -> Tensor:
         return F.selu(input, self.inplace)
+
+
+class CELU(nn.CELU):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.celu(input, self.alpha, self.inplace)
 
 
 class GELU(nn.GELU):

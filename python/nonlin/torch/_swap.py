@@ -22,7 +22,7 @@ class ClippedGELU(nn.Module):
 
 class ReLUSquared(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
-        return F._apply("square", F.relu(input))
+        return F._apply("squared_relu", input)
 
 
 class SqrtSoftplus(nn.Module):
@@ -34,7 +34,7 @@ class SqrtSoftplus(nn.Module):
 _Replacement = tuple[type, dict[str, Any]]
 
 _FOR_TORCH: dict[type, _Replacement] = {
-    getattr(nn, name): (getattr(_modules, name), {}) for name in _modules.__all__
+    getattr(nn, name): (getattr(_modules, name), {}) for name in _modules.SWAPPED
 }
 
 # By name, so that transformers need not be imported, and may be of any version.

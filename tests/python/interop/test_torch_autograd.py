@@ -20,8 +20,8 @@ def test_activations_to_second_order(name):
     activation = nl.ACTIVATIONS[name]
     params = {"factor": 2.5} if name == "pow" else {}
     points = [0.2, 0.7, -0.3, -0.8, 1.7, -3.3]
-    count = 2 if params or name in ("log", "sqrt", "rsqrt") else 4 if name[0] == "a" else None
-    x = torch.tensor(points[:count], dtype=torch.float64, requires_grad=True)
+    in_domain = [point for point in points if np.isfinite(activation(point, **params))]
+    x = torch.tensor(in_domain, dtype=torch.float64, requires_grad=True)
     assert gradcheck(lambda x: activation(x, **params), x)
     assert gradgradcheck(lambda x: activation(x, **params), x)
 

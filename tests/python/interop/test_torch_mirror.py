@@ -31,6 +31,8 @@ CASES = [
     ("elu", "ELU", [X], {}),
     ("elu", "ELU", [X], {"alpha": 0.3}),
     ("selu", "SELU", [X], {}),
+    ("celu", "CELU", [X], {}),
+    ("celu", "CELU", [X], {"alpha": 0.5}),
     ("gelu", "GELU", [X], {}),
     ("gelu", "GELU", [X], {"approximate": "tanh"}),
     ("silu", "SiLU", [X], {}),

@@ -36,6 +36,17 @@ CASES = {
         (nl.sqrt_softplus, 0, -110, 1.2995814e-24),
         (nl.sqrt_softplus, 1, -110, 6.4979071e-25),
     ],
+    "a derivative from y + 1": [(nl.expm1, 1, -40, 4.2483543e-18)],
+    "cancellation near one half": [(nl.logit, 0, 0.5 - 2**-25, -1.1920929e-7)],
+    "a bounded function that leaves its range": [(nl.erf, 0, 3.9004288, 0.99999994)],
+    "celu written with min and max": [
+        (nl.celu.with_params(alpha=-0.5), 0, -0.5, -0.8591409),
+        (nl.celu.with_params(alpha=-0.5), 1, -0.5, 2.7182817),
+    ],
+    "a pole at both zeros": [
+        (nl.log1mexp, 0, [0.0, -0.0], -INF),
+        (nl.log1mexp, 1, [0.0, -0.0], INF),
+    ],
     "near a pole": [(nl.asin, 1, 1 - 2**-20, 724.07752)],
     "a huge argument": [(nl.sin, 0, 2.0**100, -0.87218361)],
     "infinity times a mask": [

@@ -70,7 +70,7 @@ def test_the_reference_gives_the_real_defaults_and_saves():
         for names, saves in re.findall(r"^\| (`.*?) \| .* \| (x|y|None)\b[^|]*\|$", table, re.M)
         for name, defaults in re.findall(r"`(\w+)(?:\((.*?)\))?`", names.split(", also")[0])
     ]
-    assert len(entries) >= 42
+    assert len(entries) >= 49
     for name, defaults, saves in entries:
         assert nl.ACTIVATIONS[name].params == eval(f"dict({defaults})")
         assert str(nl.ACTIVATIONS[name].saves) == saves

@@ -35,6 +35,7 @@ class Exact:
     exp = _saturating(mp.exp, 0, mp.inf)
     expm1 = _saturating(mp.expm1, -1, mp.inf)
     tanh = _saturating(mp.tanh, -1, 1)
+    erf = _saturating(mp.erf, -1, 1)
     erfc = _saturating(mp.erfc, 2, 0)
     log, log1p, sqrt, power = map(_real, (mp.log, mp.log1p, mp.sqrt, mp.power))
     sin, cos, asin, acos, atan = map(_real, (mp.sin, mp.cos, mp.asin, mp.acos, mp.atan))
@@ -55,7 +56,7 @@ class Exact:
 
 class Wide:
     number, pi = np.float64, np.pi
-    exp, expm1, tanh, erfc = np.exp, np.expm1, np.tanh, special.erfc
+    exp, expm1, tanh, erf, erfc = np.exp, np.expm1, np.tanh, special.erf, special.erfc
     log, log1p, sqrt, power = np.log, np.log1p, np.sqrt, np.power
     sin, cos, asin, acos, atan = np.sin, np.cos, np.arcsin, np.arccos, np.arctan
     floor, ceil, rint, sign = np.floor, np.ceil, np.rint, np.sign

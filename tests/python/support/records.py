@@ -115,6 +115,36 @@ def selu(formula):
     return lambda m, x: m.number(scale) * formula(m, x, m.number(alpha))
 
 
+def celu(order):
+    def formula(m, x, alpha):
+        t = -abs(x) / alpha
+        curve = m.exp(t) / alpha ** (order - 1) if order else alpha * m.expm1(t)
+        return m.where(x > 0, (x, 1, 0)[order], curve)
+
+    return formula
+
+
+def one_sided_inverse(m, x):
+    """1 / x where x is not negative, with +inf at both zeros."""
+    return m.inverse(m.sqrt(x) ** 2)
+
+
+def logit1(m, x):
+    return one_sided_inverse(m, x * (1 - x))
+
+
+def log1mexp(m, x):
+    return m.where(x < 1, m.log(-m.expm1(-x)), m.log1p(-m.exp(-x)))
+
+
+def log1mexp1(m, x):
+    return one_sided_inverse(m, m.expm1(x))
+
+
+def erf1(m, x):
+    return 2 * m.exp(-x * x) / m.sqrt(m.pi)
+
+
 def gated(gate):
     """x g(x) and its derivatives by the product rule, from g and its own."""
     return (
@@ -229,6 +259,17 @@ RECORDS = (
         range=lambda alpha: (min(-alpha, 0), INF),
     ),
     Record("selu", "x", selu(elu), selu(elu1), selu(elu2)),
+    Record(
+        "celu", "x", *map(celu, range(3)), {"alpha": 1.0},
+        variants=(*GAINS, (-0.7,), (-1e-30,), (-3e38,), (1e-42,)), refused=((0.0,),),
+        swept=((-0.7,),), gain=lambda alpha: 1 / alpha,
+        range=lambda alpha: (-alpha if alpha > 0 else -INF, INF),
+    ),
+    Record(
+        "squared_relu", "x", lambda m, x: m.where(x > 0, x * x, 0),
+        lambda m, x: m.where(x > 0, 2 * x, 0), lambda m, x: m.where(x > 0, 2, 0), flat_at=-1,
+        range=lambda: (0, INF),
+    ),
     Record("gelu", "x", *gated(gelu_gate), crosses_zero=near_gate),
     Record("gelu_tanh", "x", *gated(gelu_tanh_gate), crosses_zero=near_gate),
     Record(
@@ -325,8 +366,31 @@ RECORDS = (
         lambda m, x: 2 * m.inverse(x**3), from_y=(lambda m, y: -y * y, lambda m, y: -2 * y),
     ),
     Record(
-        "log", "x", lambda m, x: m.log(x), lambda m, x: m.inverse(m.sqrt(x) ** 2),
-        lambda m, x: -m.inverse(m.sqrt(x) ** 4), marks=lambda: (0.75, 1, 1.5),
+        "log", "x", lambda m, x: m.log(x), one_sided_inverse,
+        lambda m, x: -one_sided_inverse(m, x) ** 2, marks=lambda: (0.75, 1, 1.5),
+    ),
+    Record(
+        "log1p", "x", lambda m, x: m.log1p(x), lambda m, x: one_sided_inverse(m, 1 + x),
+        lambda m, x: -one_sided_inverse(m, 1 + x) ** 2, marks=lambda: (-1, -0.25, 0.5, 2.0**90),
+    ),
+    Record(
+        "expm1", "x", lambda m, x: m.expm1(x), *[lambda m, x: m.exp(x)] * 2,
+        marks=lambda: (0.34657359, -0.34657359, 88.72283, 709.782712893384),
+        range=lambda: (-1, INF),
+    ),
+    Record(
+        "logit", "x", lambda m, x: m.log(x) - m.log1p(-x), logit1,
+        lambda m, x: (2 * x - 1) * logit1(m, x) ** 2,
+        marks=lambda: (0.25, 0.375, 0.41421356, 0.5, 0.58578644, 1),
+    ),
+    Record(
+        "log1mexp", "x", log1mexp, log1mexp1,
+        lambda m, x: -log1mexp1(m, x) * (1 + log1mexp1(m, x)),
+        marks=lambda: (0.34657359, 1.38629436), range=lambda: (-INF, 0),
+    ),
+    Record(
+        "erf", "x", lambda m, x: m.erf(x), erf1, lambda m, x: -2 * x * erf1(m, x),
+        marks=lambda: (3.9004288, 4, 6), range=lambda: (-1, 1),
     ),
     Record("square", "x", lambda m, x: x * x, lambda m, x: 2 * x, constant(2)),
     Record("abs", "x", lambda m, x: abs(x), lambda m, x: m.sign(x), flat_at=0, exact=True),

@@ -91,6 +91,20 @@ def selu() -> _Recipe:
 
 
 @_declare(saves="x")
+def celu(alpha: float = 1.0) -> _Recipe:
+    """x if x > 0, else alpha * (exp(x / alpha) - 1), with alpha other than 0."""
+    if alpha == 0:
+        raise ValueError("alpha is 0 in the compute type; expected any other number")
+    return _Recipe("elu" if alpha == 1 else "celu", alpha)
+
+
+@_declare(saves="x")
+def squared_relu() -> _Recipe:
+    """max(x, 0)^2."""
+    return _Recipe("squared_relu")
+
+
+@_declare(saves="x")
 def gelu() -> _Recipe:
     """x * Phi(x), where Phi is the standard normal distribution function."""
     return _Recipe("gelu")
@@ -225,6 +239,36 @@ def reciprocal() -> _Recipe:
 def log() -> _Recipe:
     """The natural logarithm."""
     return _Recipe("log")
+
+
+@_declare(saves="x")
+def log1p() -> _Recipe:
+    """log(1 + x), also where x is tiny."""
+    return _Recipe("log1p")
+
+
+@_declare(saves="x")
+def expm1() -> _Recipe:
+    """e^x - 1, also where x is tiny."""
+    return _Recipe("expm1")
+
+
+@_declare(saves="x")
+def logit() -> _Recipe:
+    """log(x / (1 - x)), which is the inverse of sigmoid."""
+    return _Recipe("logit")
+
+
+@_declare(saves="x")
+def log1mexp() -> _Recipe:
+    """log(1 - exp(-x)), for x >= 0. Some libraries take -x instead."""
+    return _Recipe("log1mexp")
+
+
+@_declare(saves="x")
+def erf() -> _Recipe:
+    """The error function."""
+    return _Recipe("erf")
 
 
 @_declare(saves="x")
