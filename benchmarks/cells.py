@@ -53,12 +53,18 @@ def disagreements(expected: Any, peers: Mapping[str, Call]) -> dict[str, int]:
 
 
 def race(
-    label: str, ours: Call, peers: Mapping[str, Call], threads: int, *, rough: bool = False
+    label: str,
+    ours: Call,
+    peers: Mapping[str, Call],
+    threads: int,
+    *,
+    rough: bool = False,
+    limit: Call | None = None,
 ) -> dict[str, float]:
-    """Check that the peers agree with us, then time them, us, and a copy into warm memory."""
+    """Check that the peers agree with us, then time them, us, and a copy or `limit`."""
     expected = ours()
     for name, count in disagreements(expected, peers).items():
         raise AssertionError(f"{label}: {name} disagrees in {count} elements")
     target = np.empty_like(expected)
-    calls = {OURS: ours, **peers, COPY: lambda: np.copyto(target, expected)}
+    calls = {OURS: ours, **peers, COPY: limit or (lambda: np.copyto(target, expected))}
     return seconds_per_call(calls, list(peers) or [COPY], threads, rough=rough)

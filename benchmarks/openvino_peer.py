@@ -19,8 +19,8 @@ def _runtime() -> tuple[Any, Any]:
     return openvino, openvino.Core()
 
 
-def openvino_call(onnx_model: bytes, x: Any, threads: int) -> Call:
-    """Reads x where it lies, and writes each result into the same memory."""
+def openvino_call(onnx_model: bytes, inputs: list[Any], threads: int) -> Call:
+    """Reads the inputs where they lie, and writes each result into the same memory."""
     openvino, core = _runtime()
     settings = {
         # It would otherwise compute in bfloat16 where the CPU can.
@@ -32,5 +32,6 @@ def openvino_call(onnx_model: bytes, x: Any, threads: int) -> Call:
     }
     model = core.compile_model(core.read_model(onnx_model), "CPU", settings)
     request = model.create_infer_request()
-    request.set_input_tensor(openvino.Tensor(x, shared_memory=True))
+    for index, array in enumerate(inputs):
+        request.set_input_tensor(index, openvino.Tensor(array, shared_memory=True))
     return lambda: request.infer(share_outputs=True)[0]

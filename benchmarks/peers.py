@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime
 import torch
 import torch._inductor.config
-from onnx import helper, numpy_helper
+from onnx import helper, numpy_helper, parser
 from onnxruntime.capi import onnxruntime_pybind11_state as onnx_errors
 from openvino_peer import openvino_call
 from timing import Call
@@ -77,12 +77,31 @@ def onnx_calls(node: OnnxNode, x: Any, threads: int) -> dict[str, Call]:
     """For those of the two runtimes that have this operator, type and layout."""
     model, calls = _onnx_model(node, x), {}
     try:
-        calls["ort"] = _ort_call(model, x, threads)
+        calls["ort"] = _ort_call(model, {"x": x}, threads)
     except _ORT_REFUSALS:
         if x.dtype == np.float32:
             raise
     if node.is_in_openvino and x.dtype == np.float32 and x.flags.c_contiguous:
-        calls["openvino"] = openvino_call(model, x, threads)
+        calls["openvino"] = openvino_call(model, [x], threads)
+    return calls
+
+
+def onnx_graph_calls(
+    body: str, threads: int, constants: dict[str, Any], **inputs: Any
+) -> dict[str, Call]:
+    """For float32 statements in ONNX's text format, of which the last gives y."""
+    listed = (
+        f"{'bool' if a.dtype == bool else 'float'}{list(a.shape)} {n}" for n, a in inputs.items()
+    )
+    model = parser.parse_model(
+        f'<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>'
+        f"graph ({', '.join(listed)}) => (float[] y) {{ {body} }}"
+    )
+    model.graph.initializer.extend(numpy_helper.from_array(a, n) for n, a in constants.items())
+    data = bytes(model.SerializeToString())
+    calls = {"ort": _ort_call(data, inputs, threads)}
+    if "SimplifiedLayerNormalization" not in body:  # Only ONNX Runtime has that.
+        calls["openvino"] = openvino_call(data, list(inputs.values()), threads)
     return calls
 
 
@@ -106,10 +125,10 @@ def _onnx_model(node: OnnxNode, x: Any) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def _ort_call(model: bytes, x: Any, threads: int) -> Call:
+def _ort_call(model: bytes, feed: dict[str, Any], threads: int) -> Call:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(model, options)
-    outputs, feed = ["y"], {"x": x}
+    outputs = ["y"]
     session.run(outputs, feed)
     return lambda: session.run(outputs, feed)[0]

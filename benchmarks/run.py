@@ -20,6 +20,7 @@ SUITES = {
     "torch": "torch_adapter",
     "small": "small_calls",
     "layers": "layers",
+    "transformer": "transformer",
     "activations": "activations",
     "paths": "paths",
     "cliffs": "cliffs",
@@ -27,7 +28,7 @@ SUITES = {
     "gpu": "on_gpu",
 }
 #: The options that narrow a suite down, and the suites that take them.
-FILTERS = {"sizes": ("activations", "paths"), "match": ("cliffs",)}
+FILTERS = {"sizes": ("activations", "paths", "transformer"), "match": ("cliffs",)}
 #: The suites that run with only one of the numbers of threads.
 THREADS = {"cliffs": slice(1), "gpu": slice(-1, None)}
 #: ONNX Runtime has no such setting.
@@ -58,7 +59,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)} (default: all but gpu)")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="some functions or models")
-    parser.add_argument("--sizes", nargs="+", type=int, help="for activations and paths")
+    parser.add_argument(
+        "--sizes", nargs="+", type=int, help="for activations, paths and transformer"
+    )
     parser.add_argument("--match", metavar="REGEX", help="for cliffs, such as 'backward.*float16'")
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, nl.get_num_threads()}))
     parser.add_argument("--publish", action="store_true", help="rewrite the figures in docs/")

@@ -43,6 +43,22 @@ def _cases() -> Iterator[Case]:
 
     yield "`nl.cross_entropy`", "torch", lambda: nl.cross_entropy(a, labels), loss
     yield "`nt.cross_entropy`", "torch", lambda: nt.cross_entropy(t, targets), loss
+    w, weight = a[0], t[0]
+    for name, ours, theirs in (
+        (
+            "layer_norm",
+            lambda: nl.layer_norm(a, w, w),
+            lambda: F.layer_norm(t, (10,), weight, weight),
+        ),
+        ("gated", lambda: nl.gated(a, a), lambda: F.silu(t) * t),
+        ("logsumexp", lambda: nl.logsumexp(a, -1), lambda: torch.logsumexp(t, -1)),
+        (
+            "sigmoid_cross_entropy",
+            lambda: nl.sigmoid_cross_entropy(a, a),
+            lambda: F.binary_cross_entropy_with_logits(t, t),
+        ),
+    ):
+        yield f"`nl.{name}`", "torch", ours, theirs
     yield "`nt.silu`", "torch", lambda: nt.silu(t), lambda: F.silu(t)
     yield "`nt.silu` and its backward", "torch", _both_ways(nt.silu, t), _both_ways(F.silu, t)
     for label, is_taped in (("a Tensor", False), ("a Tensor on the tape", True)):

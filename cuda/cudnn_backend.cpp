@@ -126,12 +126,12 @@ class CudnnBackend final : public Backend {
 
   void elementwise(std::span<const Link> links) const override {
     const ArrayView& out = checked_output(links);
-    const auto& [op, pass] = links.back().kernel;
+    const auto& [op, pass, rounds] = links.back().kernel;
     const CudnnActivation activation = activation_of(op);
     if (is_second(pass)) refuse("has no second derivatives");
     if (links.size() > 1) refuse("fuses no ops");
     const OptionalView &saved = links[0].operands[0], &dy = links[0].operands[1];
-    require(pass != Pass::binary && saved && bool(dy) == (pass != Pass::forward),
+    require(pass < Pass::binary && saved && bool(dy) == (pass != Pass::forward),
             "wrong number of inputs for this pass");
     require(!is_from_y(pass) || (activation.mode != CUDNN_ACTIVATION_ELU &&
                                  activation.mode != CUDNN_ACTIVATION_SWISH),
@@ -163,6 +163,7 @@ class CudnnBackend final : public Backend {
   void rows(const RowCall& call) const override {
     const std::string name = kRowOpNames[call.op];
     if (name.ends_with("cross_entropy")) refuse("has no cross-entropy");
+    if (name.starts_with("scaled")) refuse("has no softmax with a scale or a mask");
     if (!name.starts_with("softmax") && !name.starts_with("log_softmax")) refuse("has no " + name);
     if (call.params[0]) refuse("has no safe softmax");
     const int rank = call.x.rank();

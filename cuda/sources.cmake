@@ -3,6 +3,7 @@ set(nonlin_kernel_sources
   copy.cu
   elementwise/chain.cu
   elementwise/elementwise.cu
+  elementwise/partials.cu
   lrn/lrn.cu
   lrn/lrn_passes.cu
   lrn/lrn_tiles.cu

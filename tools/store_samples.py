@@ -35,7 +35,8 @@ def public_names() -> dict[str, Any]:
         "nl.cross_entropy.value_and_grad", "nl.lrn.backward", "nl.bilinear.backward",
         "nl.Tensor.sum", "nl.SelectedRows.to_dense", "type(nl.gelu)", "type(nl.softmax)",
         "type(nl.softmax_passthrough)", "type(nl.cross_entropy)", "type(nl.lrn)",
-        "type(nl.bilinear)", "type(nl.capture(abs))",
+        "type(nl.bilinear)", "type(nl.capture(abs))", "nl.gated.backward", "nl.layer_norm.backward",
+        "nl.logsumexp.backward", "nl.sigmoid_cross_entropy.value_and_grad",
     ]  # fmt: skip
     return named | {expression: eval(expression) for expression in methods}
 
@@ -50,6 +51,10 @@ def objects() -> dict[str, Any]:
         "labels": nl.Tensor([3, 1]),
         "selected_rows": nl.SelectedRows([2, 0], [[1.0], [2.0]], 3),
         "gradients": nl.bilinear.backward(1.0, [2.0], [3.0], [[[5.0]]]),
+        "more gradients": {
+            name: getattr(nl, name).backward(1.0, [2.0], [3.0])
+            for name in ("gated", "layer_norm", "logaddexp", "prelu", "rms_norm", "xlogy")
+        },
         "stats": step.stats(),
         "error": nl.BackendError("no GPU"),
         "info": nl.info(),

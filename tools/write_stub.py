@@ -16,7 +16,7 @@ from typing import Any, get_args, get_origin
 
 import nonlin as nl
 from nonlin._ops.activations.activation import Activation
-from nonlin._ops.layer import Layer, Loss, methods_of
+from nonlin._ops.layer import Layer, Loss, Varied, methods_of
 
 HEAD = """\
 # Written by tools/write_stub.py. Do not edit.
@@ -88,7 +88,7 @@ def result(annotation: Any, kind: str, loss: str) -> str:
         return f"tuple[{', '.join(result(each, kind, loss) for each in get_args(annotation))}]"
     if is_named_tuple(annotation):
         return f"_{annotation.__name__}[{kind}]"
-    return loss if annotation is Loss else kind
+    return "Any" if annotation is Varied else loss if annotation is Loss else kind
 
 
 def definition(name: str, parameters: Sequence[Parameter], given: dict[str, str], to: str) -> str:

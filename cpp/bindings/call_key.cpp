@@ -60,11 +60,9 @@ bool CallKey::add_operand(py::handle operand, uintptr_t address) {
 
 bool CallKey::add_array(py::handle array, py::handle holder) {
   const auto [data, dtype, shape, strides] = layout_of(array);
-  int64_t size = 1;
   bool fits = add_name(dtype) && add_word(shape.size());
   for (size_t axis = 0; fits && axis < shape.size(); ++axis) {
-    size *= shape[axis];
-    fits = size < kMinToReleaseGil && add_word(shape[axis]) && add_word(strides[axis]);
+    fits = add_word(shape[axis]) && add_word(strides[axis]);
   }
   return fits && add_operand(holder, uintptr_t(data));
 }

@@ -14,7 +14,7 @@ Kernel make_kernel(std::string_view name, const std::vector<double>& params, Pas
   return {{op_index(name), params_of(params)}, pass};
 }
 
-/// `outs` has an array or None for each link.
+/// `outs` has an array or None for each link, or for partials a pair of those.
 void run_elementwise(const Backend& backend, const std::vector<std::pair<Kernel, py::tuple>>& given,
                      const std::vector<py::handle>& outs) {
   require(given.size() == outs.size(), "expected an output or None for each link");
@@ -22,7 +22,14 @@ void run_elementwise(const Backend& backend, const std::vector<std::pair<Kernel,
   std::vector<Link> links;
   for (const auto& [kernel, inputs] : given) {
     require(int(inputs.size()) == operand_count(kernel.pass), "wrong number of inputs");
-    Link link{kernel, {}, operands.optional_output(outs[links.size()])};
+    Link link{kernel, {}};
+    if (const py::handle out = outs[links.size()]; kernel.pass == Pass::partials) {
+      const auto [first, second] = out.cast<std::pair<py::handle, py::handle>>();
+      link.out = operands.optional_output(first);
+      link.second_out = operands.optional_output(second);
+    } else {
+      link.out = operands.optional_output(out);
+    }
     for (size_t i = 0; i < inputs.size(); ++i)
       link.operands[i] = operands.optional_input(inputs[i]);
     links.push_back(link);
@@ -40,10 +47,13 @@ void bind_elementwise(py::module_& module, py::class_<Backend>& backend) {
       .value("first_from_y", Pass::first_from_y)
       .value("second_from_y", Pass::second_from_y)
       .value("binary", Pass::binary)
+      .value("ternary", Pass::ternary)
+      .value("partials", Pass::partials)
       .finalize();
   module.attr("MAX_LINKS") = kMaxLinks;
   py::class_<Kernel>(module, "Kernel")
       .def(py::init(&make_kernel))
+      .def("unrounded", [](Kernel kernel) { return kernel.rounds = false, kernel; })
       .def("flushing", [](const Kernel& kernel, py::handle out) {
         return flushing(kernel, input_view(out).dtype);
       });

@@ -13,21 +13,27 @@ using Array = py::handle;
 
 void rows(const Backend& backend, std::string_view op, const std::vector<double>& params,
           int row_rank, Array x, Array other, Array out, Array values, Array dvalues,
-          std::string_view reduction, Array weights, Array labels, int64_t ignore_index) {
+          std::string_view reduction, Array weights, Array labels, int64_t ignore_index,
+          const py::tuple& sides, const py::tuple& place_sums) {
   static constexpr const char* kReductions[] = {"none", "sum", "mean"};
   Operands arrays;
-  const RowCall call{row_op_index(op),
-                     params_of(params),
-                     row_rank,
-                     arrays.input(x),
-                     arrays.optional_input(other),
-                     arrays.optional_output(out),
-                     arrays.optional_output(values),
-                     arrays.optional_input(dvalues),
-                     Reduction(index_among(kReductions, reduction)),
-                     arrays.optional_input(weights),
-                     arrays.optional_input(labels),
-                     ignore_index};
+  RowCall call{row_op_index(op),
+               params_of(params),
+               row_rank,
+               arrays.input(x),
+               arrays.optional_input(other),
+               arrays.optional_output(out),
+               arrays.optional_output(values),
+               arrays.optional_input(dvalues),
+               Reduction(index_among(kReductions, reduction)),
+               arrays.optional_input(weights),
+               arrays.optional_input(labels),
+               ignore_index};
+  require(sides.size() <= kMaxSides && place_sums.size() <= kPlaceSums, "too many arrays");
+  for (size_t i = 0; i < sides.size(); ++i) call.sides[i] = arrays.optional_input(sides[i]);
+  for (size_t i = 0; i < place_sums.size(); ++i) {
+    call.place_sums[i] = arrays.optional_output(place_sums[i]);
+  }
   arrays.run([&] { backend.rows(call); });
 }
 

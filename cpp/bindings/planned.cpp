@@ -1,4 +1,4 @@
-// A function that skips its Python code for a small call of a kind that it has often seen, and
+// A function that skips its Python code for a call of a kind that it has often seen, and
 // runs the backend's calls as they were recorded. python/nonlin/_ops/plans.py makes the plans.
 #include <pybind11/stl.h>
 #include <structmember.h>
@@ -7,6 +7,7 @@
 #include <memory>
 #include <string>
 #include <unordered_map>
+#include <utility>
 
 #include "bindings/bindings.h"
 #include "bindings/call_key.h"
@@ -34,9 +35,13 @@ struct Plan {
   std::vector<std::pair<py::object, py::object>> results;
   /// From the results and then the operands, what the call returns. None for the one result.
   py::object finish;
+  /// Whether it is worth threads, and handing the GIL over.
+  bool is_long;
   py::object kept_alive;
+  /// The graph takes one call at a time.
+  mutable bool is_running = false;
 
-  /// Null if a label is bad.
+  /// Null if a label is bad, or if another thread is in the graph.
   py::object run(const CallKey& key) const {
     const size_t count = key.operands().size();
     uintptr_t addresses[CallKey::kMaxOperands + kMaxResults];
@@ -52,20 +57,22 @@ struct Plan {
                                  ? uintptr_t(layout_of(made[i]).data)
                                  : call(address_of, &arguments[i], 1, nullptr).cast<uintptr_t>();
     }
-    if (!run_on_one_thread({addresses, count + results.size()})) return {};
+    if (!run_graph({addresses, count + results.size()})) return {};
     if (finish.is_none()) return made[0];
     for (size_t i = 0; i < count; ++i) arguments[results.size() + i] = key.operands()[i].ptr();
     return call(finish, arguments, results.size() + count, nullptr);
   }
 
-  /// It keeps the GIL, so no other thread can be in the graph.
-  bool run_on_one_thread(std::span<const uintptr_t> addresses) const {
-    struct RestoreLimit {
-      int previous;
-      ~RestoreLimit() { cpu::limit_threads(previous); }
-    } const restore{cpu::limit_threads(1)};
+  bool run_graph(std::span<const uintptr_t> addresses) const {
+    if (std::exchange(is_running, true)) return false;
+    struct Restore {
+      bool& is_running;
+      int limit;
+      ~Restore() { is_running = false, cpu::limit_threads(limit); }
+    } const restore{is_running, cpu::limit_threads(1)};
+    if (is_long) cpu::limit_threads(restore.limit);
     try {
-      graph->run(addresses);
+      is_long ? run_without_gil([&] { graph->run(addresses); }) : graph->run(addresses);
       return true;
     } catch (const std::out_of_range&) {
       return false;
@@ -124,7 +131,8 @@ py::object call_and_plan(const Planned& self, Entry& entry, const CallKey& key,
   const py::tuple outcome = call(self.planner, arguments, std::size(arguments), nullptr);
   if (!outcome[1].is_none()) {
     const py::tuple parts = outcome[1];
-    Plan plan{parts[0].cast<Graph*>(), parts[1].cast<decltype(Plan::results)>(), parts[2], parts};
+    Plan plan{parts[0].cast<Graph*>(), parts[1].cast<decltype(Plan::results)>(), parts[2],
+              parts[3].cast<bool>(), parts};
     if (plan.results.size() <= kMaxResults) entry.plan = std::move(plan);
   }
   return outcome[0];

@@ -13,10 +13,12 @@ enum class Pass {
   second,         // ddx dy f''(x)
   first_from_y,   // dy g(y), where g(f(x)) = f'(x)
   second_from_y,  // ddx dy g'(y)
-  binary,         // f(a, b), for arithmetic
+  binary,         // f(a, b)
+  ternary,        // f(a, b, c)
+  partials,       // dy df/da and dy df/db, from a, b and dy
 };
 
-inline constexpr int kPassCount = 6;
+inline constexpr int kPassCount = 8;
 inline constexpr int kMaxOperands = 3;
 inline constexpr int kMaxParams = 3;
 
@@ -27,7 +29,7 @@ NL_INLINE constexpr bool is_from_y(Pass pass) {
   return pass == Pass::first_from_y || pass == Pass::second_from_y;
 }
 NL_INLINE constexpr int operand_count(Pass pass) {
-  return pass == Pass::forward ? 1 : is_second(pass) ? 3 : 2;
+  return pass == Pass::forward ? 1 : is_second(pass) || pass >= Pass::ternary ? 3 : 2;
 }
 
 struct Params {
@@ -51,6 +53,8 @@ struct ElementwiseOp {
 struct Kernel {
   ElementwiseOp op;
   Pass pass;
+  /// Whether a chain rounds this result to a 16-bit output's type before it carries it on.
+  bool rounds = true;
 };
 
 /// The kernel, with 0 for each result that would be subnormal in this type. float16 keeps its own,

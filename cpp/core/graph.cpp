@@ -49,13 +49,15 @@ void Graph::elementwise(std::span<const Link> links) const {
        add(std::vector(links.begin(), links.end()),
            [](const Backend& target, const auto& kept) { target.elementwise(kept); })) {
     for (OptionalView& operand : link.operands) keep(operand);
-    keep(link.out);
+    keep(link.out, link.second_out);
   }
 }
 
 void Graph::rows(const RowCall& given) const {
   auto& call = add(given, &Backend::rows);
   keep(call.x, call.other, call.out, call.values, call.dvalues, call.weights, call.labels);
+  for (OptionalView& side : call.sides) keep(side);
+  for (OptionalView& sums : call.place_sums) keep(sums);
 }
 
 void Graph::lrn(const LrnCall& given) const {

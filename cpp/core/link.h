@@ -16,6 +16,8 @@ struct Link {
   OptionalView operands[kMaxOperands];
   /// Where its result is stored, if anywhere.
   OptionalView out = {};
+  /// For the second of the partials, which are alone in their chain. Each may be an operand.
+  OptionalView second_out = {};
 };
 
 inline Link link_of(const Kernel& kernel, std::span<const ArrayView> inputs, const ArrayView& out) {
@@ -28,12 +30,15 @@ inline Link link_of(const Kernel& kernel, std::span<const ArrayView> inputs, con
 /// The last link's output, whose shape and type any other has too.
 inline const ArrayView& checked_output(std::span<const Link> links) {
   require(!links.empty() && links.size() <= kMaxLinks, "a chain has too few or too many links");
-  const OptionalView& out = links.back().out;
+  const OptionalView& out = links.back().out ? links.back().out : links.back().second_out;
   require(out && is_float(out->dtype), "the last link needs an output of a float type");
-  for (const Link& link : links.first(links.size() - 1)) {
-    require(!link.out ||
-                (link.out->dtype == out->dtype && std::ranges::equal(link.out->shape, out->shape)),
-            "the outputs must have one shape and type");
+  const auto fits = [&](const OptionalView& view) {
+    return !view || (view->dtype == out->dtype && std::ranges::equal(view->shape, out->shape));
+  };
+  for (const Link& link : links) {
+    require(link.kernel.pass == Pass::partials ? links.size() == 1 : !link.second_out,
+            "only partials have two outputs, and they take no chain");
+    require(fits(link.out) && fits(link.second_out), "the outputs must have one shape and type");
   }
   return *out;
 }

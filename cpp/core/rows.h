@@ -8,6 +8,8 @@
 
 namespace nonlin {
 
+inline constexpr int kMaxSides = 3, kPlaceSums = 2;
+
 enum class Reduction { none, sum, mean };
 
 /// Runs a struct of ops/rows. Arrays may have any strides, and types that differ.
@@ -32,6 +34,12 @@ struct RowCall {
   /// The label of a row that does not count.
   int64_t ignore_index = -1;
 
+  /// Further inputs of x's shape, such as a mask or a bias. They are mostly broadcast.
+  OptionalView sides[kMaxSides] = {};
+  /// Sums over all the rows, one for each place along a row, such as a weight's gradient.
+  OptionalView place_sums[kPlaceSums] = {};
+
+  bool has_place_sums() const { return place_sums[0] || place_sums[1]; }
   int64_t rows() const { return x.size_of_axes(0, x.rank() - row_rank); }
   int64_t length() const { return x.size_of_axes(x.rank() - row_rank, x.rank()); }
 
@@ -46,20 +54,22 @@ struct RowCall {
   bool check() const {
     require(0 <= row_rank && row_rank <= x.rank() && x.rank() <= kMaxRank,
             "the rows do not fit the array");
-    for (const OptionalView& view : {other, out}) {
+    for (const OptionalView& view : {other, out, sides[0], sides[1], sides[2]}) {
       require(!view || std::ranges::equal(view->shape, x.shape), "the arrays must have one shape");
     }
-    for (const OptionalView& view : {out, values}) {
+    for (const OptionalView& view : {out, values, place_sums[0], place_sums[1]}) {
       require(!view || is_float(view->dtype), "an output must have a float type");
     }
     for (const OptionalView& view : {values, dvalues}) {
       require(!view || view->size() == (reduction == Reduction::none ? rows() : 1),
               "expected one number for each row, or one for a reduction");
     }
-    require(!weights || weights->size() == length(), "expected one weight for each place in a row");
+    for (const OptionalView& view : {weights, place_sums[0], place_sums[1]}) {
+      require(!view || view->size() == length(), "expected one number for each place in a row");
+    }
     require(!labels || (labels->size() == rows() && !is_float(labels->dtype)),
             "expected one integer label for each row");
-    return values || labels || x.size() > 0;
+    return values || labels || x.size() > 0 || (has_place_sums() && length() > 0);
   }
 };
 

@@ -43,7 +43,8 @@ struct Stage {
   ElementwiseKernel kernel;
   Params params;
   int operand_count;
-  std::optional<Elements> operands[kMaxOperands], out;
+  bool rounds;
+  std::optional<Elements> operands[kMaxOperands], out, second_out;
 };
 
 /// Takes each piece of the arrays through all the stages before the next piece.
@@ -60,6 +61,7 @@ class ElementwiseLoop {
     stage.kernel = entry.passes[int(as_)][int(kernel.pass)];
     require(stage.kernel, "this kernel has no such pass");
     stage.params = kernel.op.params;
+    stage.rounds = link.kernel.rounds;
     is_cheap_ = entry.is_cheap && stage_count_ == 1 && kernel.pass == Pass::forward;
     stage.operand_count = entry.reads_nothing ? 0 : operand_count(kernel.pass);
     for (int i = 0; i < stage.operand_count; ++i) {
@@ -69,9 +71,13 @@ class ElementwiseLoop {
       require(compute_type(input->dtype) <= compute_type(as_),
               "an input is wider than the output's compute type");
       add_array(*input, stage.operands[i]);
-      in_place_ |= input->data == out_data_;
+      in_place_ |=
+          input->data == out_data_ || (link.second_out && input->data == link.second_out->data);
     }
     if (link.out) add_array(*link.out, stage.out);
+    if (link.second_out) add_array(*link.second_out, stage.second_out);
+    // A partial that is not wanted goes to a buffer.
+    if (kernel.pass == Pass::partials) unbuffered_ &= link.out && link.second_out;
   }
 
   void run() {
@@ -129,6 +135,10 @@ class ElementwiseLoop {
                          .stream = false,
                          .prefetch = stream_};
       run.stream = stream_ && is_last && destination && uintptr_t(run.out) % kCacheLine == 0;
+      void* second =
+          stage.second_out && whole ? stage.second_out->find(first, count, as_) : nullptr;
+      run.second_out = second ? second : buffers[1].bytes;
+      run.stream &= uintptr_t(second) % kCacheLine == 0;
       for (int i = 0; i < stage.operand_count; ++i) {
         const std::optional<Elements>& input = stage.operands[i];
         run.inputs[i] = !input ? carried : whole ? input->find(first, count, as_) : nullptr;
@@ -139,7 +149,10 @@ class ElementwiseLoop {
       }
       stage.kernel(stage.params, run);
       if (stage.out && !destination) stage.out->copy_from(result, as_, first, count);
-      if (!is_last) round_to(last_out().dtype(), reinterpret_cast<float*>(result), count);
+      if (stage.second_out && !second)
+        stage.second_out->copy_from(run.second_out, as_, first, count);
+      if (!is_last && stage.rounds)
+        round_to(last_out().dtype(), reinterpret_cast<float*>(result), count);
       carried = run.out;
     }
   }
@@ -185,7 +198,7 @@ class ElementwiseLoop {
 
 /// For a single link. The kernel is its own, with any output ends.
 void run_alone(const Kernel& kernel, const Link& link) {
-  const ArrayView& out = *link.out;
+  const ArrayView& out = link.out ? *link.out : *link.second_out;
   const auto& passes = selected_kernels().elementwise.ops[kernel.op.index].passes;
   const bool needs_no_conversion =
       is_half(out.dtype) && passes[int(out.dtype)][int(kernel.pass)] &&
@@ -246,9 +259,9 @@ void run_on_few(const Kernel& kernel, DType dtype, const void* const* inputs, vo
 void CpuBackend::elementwise(std::span<const Link> links) const {
   const ArrayView& out = checked_output(links);
   const auto kernel_of = [&](const Link& link) {
-    const auto& [op, pass] = link.kernel;
+    const auto& [op, pass, rounds] = link.kernel;
     return Kernel{is_from_y(pass) ? with_output_ends(op, link.operands[0].value_or(out).dtype) : op,
-                  pass};
+                  pass, rounds};
   };
   if (links.size() == 1) return run_alone(kernel_of(links[0]), links[0]);
   ElementwiseLoop<kMaxLinks> loop(out, compute_type(out.dtype));

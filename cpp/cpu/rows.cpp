@@ -17,15 +17,17 @@ class RowRun {
   explicit RowRun(const RowCall& call)
       : call_(call),
         kernel_(selected_kernels().rows.of<T>().ops[call.op]),
-        layout_(call.x, call.row_rank),
+        layout_(call.x, call.row_rank, kernel_.traits.is_local),
         is_reduced_(call.reduction != Reduction::none),
         weights_(call.weights ? 1 : 0, layout_.length),
+        shared_{shared_side(0), shared_side(1), shared_side(2)},
         arrays_(tiled_arrays()),
         loop_(layout_, arrays_, kernel_, call.params),
         group_labels_(call.labels ? loop_.slots() : 0, layout_.group_rows),
         group_totals_(is_reduced_ ? 1 : 0, layout_.groups) {
     kernel_.traits.check(call);
-    require((kernel_.has_result || !call.out) && (kernel_.has_value || !call.values),
+    require((kernel_.has_result || !call.out) && (kernel_.has_value || !call.values) &&
+                (kernel_.has_place_sums || !call.has_place_sums()),
             "this op has no such output");
     if (call.weights) Elements(*call.weights).copy_to(weights_[0], 0, layout_.length);
     if (call.labels) labels_.emplace(*call.labels);
@@ -35,9 +37,12 @@ class RowRun {
 
   void run() {
     const Precise count = labels_ ? checked_weight_of_labels() : layout_.rows;
-    if (!call_.values && !call_.out) return;
+    if (!call_.values && !call_.out && !call_.has_place_sums()) return;
     divisor_ = call_.reduction == Reduction::mean ? double(count) : 1;
     loop_.run(*this);
+    for (int i = 0; i < kPlaceSums; ++i) {
+      if (call_.place_sums[i]) add_up_slabs(loop_.slab_sums(i), *call_.place_sums[i]);
+    }
     if (!values_ || !is_reduced_) return;
     Precise total = 0;
     for (int64_t group = 0; group < layout_.groups; ++group) total += group_totals_[0][group];
@@ -120,20 +125,48 @@ class RowRun {
     }
   }
 
+  /// Whether the kernel can take one packed row for all. Several places in a vector would not do.
+  bool can_share() const { return layout_.kind != TileKind::narrow; }
+
+  /// The side's one row, if it repeats that and is short enough to copy.
+  Scratch<T> shared_side(int which) const {
+    constexpr int64_t kLongestShared = 65536;
+    const OptionalView& side = call_.sides[which];
+    bool is_shared = side && can_share() && layout_.rows > 1 && layout_.length <= kLongestShared;
+    for (int axis = 0; is_shared && axis < side->rank() - call_.row_rank; ++axis) {
+      is_shared = side->strides[axis] == 0 || side->shape[axis] == 1;
+    }
+    Scratch<T> row(is_shared, layout_.length);
+    if (is_shared) Elements(*side).copy_to(row[0], 0, layout_.length);
+    return row;
+  }
+
   typename RowLoop<T>::Arrays tiled_arrays() const {
     const ArrayView& x = call_.x;
-    typename RowLoop<T>::Arrays arrays{layout_.flattened(x), {}, {}, {}};
+    typename RowLoop<T>::Arrays arrays{layout_.flattened(x), {}, {}, {}, {}, {}};
     if (call_.other) arrays.other = layout_.flattened(*call_.other);
     if (call_.out) arrays.out = layout_.flattened(*call_.out);
-    if (call_.weights && kernel_.traits.has_weights) {
-      int64_t strides[kMaxRank] = {};
-      for (int axis = x.rank() - call_.row_rank; axis < x.rank(); ++axis) {
-        strides[axis] = sizeof(T) * x.size_of_axes(axis + 1, x.rank());
-      }
-      arrays.weights =
-          layout_.flattened({weights_[0], kTypeOf<T>, x.shape, {strides, x.shape.size()}});
+    for (int i = 0; i < kMaxSides; ++i) {
+      arrays.shared_sides[i] = shared_[i][0];
+      if (call_.sides[i] && !shared_[i][0]) arrays.sides[i] = layout_.flattened(*call_.sides[i]);
     }
+    for (int i = 0; i < kPlaceSums; ++i) arrays.has_place_sums[i] = bool(call_.place_sums[i]);
+    if (!call_.weights || kernel_.traits.sides == 0) return arrays;
+    if (can_share()) return arrays.shared_sides[0] = weights_[0], arrays;
+    int64_t strides[kMaxRank] = {};
+    for (int axis = x.rank() - call_.row_rank; axis < x.rank(); ++axis) {
+      strides[axis] = sizeof(T) * x.size_of_axes(axis + 1, x.rank());
+    }
+    arrays.sides[0] =
+        layout_.flattened({weights_[0], kTypeOf<T>, x.shape, {strides, x.shape.size()}});
     return arrays;
+  }
+
+  void add_up_slabs(const Scratch<T>& slabs, const ArrayView& sums) const {
+    if (loop_.slabs() == 1) return Elements(sums).write(0, layout_.length, slabs[0]);
+    const int64_t shape[] = {layout_.length, loop_.slabs()};
+    const int64_t strides[] = {sizeof(T), slabs.pitch() * int64_t(sizeof(T))};
+    backend().rows(sum_of_last_axis({slabs[0], kTypeOf<T>, shape, strides}, sums));
   }
 
   Precise checked_weight_of_labels() const {
@@ -159,7 +192,7 @@ class RowRun {
   const RowKernel<T>& kernel_;
   const RowLayout layout_;
   const bool is_reduced_;
-  const Scratch<T> weights_;
+  const Scratch<T> weights_, shared_[kMaxSides];
   const typename RowLoop<T>::Arrays arrays_;
   const RowLoop<T> loop_;
   const Scratch<int64_t> group_labels_;

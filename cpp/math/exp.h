@@ -90,6 +90,15 @@ NL_INLINE V exp(V t, double high = kExpLimit<V>) {
   }
 }
 
+/// Only where has_exponent_instructions: 2^kShift e^t, or 0 where that would be subnormal. Masked
+/// and padded lanes must not underflow, which takes Intel's cores 300 cycles.
+template <int kShift, class V>
+NL_INLINE V flushed_exp(const Exponential<V>& reduced, V t) {
+  Scaled<V> parts = reduced.scaled();
+  if constexpr (kShift != 0) parts.exponent = parts.exponent + kShift;
+  return parts.value_unless_below(t, -(V::max_exponent - 1 + kShift) * std::numbers::ln2);
+}
+
 /// 2^kShift e^t for t <= 0. What would be subnormal may be 0.
 template <int kShift = 0, class V>
 NL_INLINE V exp_nonpositive(V t) {
@@ -97,10 +106,7 @@ NL_INLINE V exp_nonpositive(V t) {
     // With half the time for each element, a GPU's kernel needs its own exp2.
     return fma(t, std::numbers::log2e, kShift).native_exp2();
   } else if constexpr (V::has_exponent_instructions) {
-    // Masked and padded lanes must not underflow, which takes Intel's cores 300 cycles.
-    Scaled<V> parts = exponential(t).scaled();
-    if constexpr (kShift != 0) parts.exponent = parts.exponent + kShift;
-    return parts.value_unless_below(t, -(V::max_exponent - 1 + kShift) * std::numbers::ln2);
+    return flushed_exp<kShift>(exponential(t), t);
   } else {
     // The bias rides along with the rounding, so that a shift gives 2^n, or 0 at the lowest n.
     constexpr double kBias = V::max_exponent + kShift, kRounding = kRoundingShift<V> + kBias;

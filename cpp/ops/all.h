@@ -4,6 +4,7 @@
 #include "ops/arithmetic.h"
 #include "ops/exponential.h"
 #include "ops/gated.h"
+#include "ops/gated_units.h"
 #include "ops/linear.h"
 #include "ops/list.h"
 #include "ops/logarithmic.h"
@@ -11,3 +12,4 @@
 #include "ops/powers.h"
 #include "ops/sigmoidal.h"
 #include "ops/trigonometric.h"
+#include "ops/two_arrays.h"

@@ -10,6 +10,18 @@
   X("subtract", Subtract)                  \
   X("multiply", Multiply)                  \
   X("divide", Divide)                      \
+  /* two_arrays.h */                       \
+  X("prelu", Prelu)                        \
+  X("logaddexp", LogAddExp)                \
+  X("xlogy", XLogY)                        \
+  /* gated_units.h */                      \
+  X("gated_silu", GatedSilu)               \
+  X("gated_gelu", GatedGelu)               \
+  X("gated_gelu_tanh", GatedGeluTanh)      \
+  X("gated_sigmoid", GatedSigmoid)         \
+  X("gate_product", GateProduct)           \
+  X("lead_of_product", LeadOfProduct)      \
+  X("times_rest", TimesRestOfProduct)      \
   /* linear.h */                           \
   X("identity", Identity)                  \
   X("constant", Constant)                  \

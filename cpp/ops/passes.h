@@ -26,7 +26,8 @@
 // an activation and parameters that choose the struct, and covers every float32 input on AVX-512
 // and AVX2, or 2^22 inputs where it says "sampled". `./dev sweep` rewrites the figures.
 //
-// The structs of arithmetic.h have only the binary pass, `V combine(V a, V b)`.
+// A function of two or three arrays has `V combine(V a, V b)` or `(V a, V b, V c)` instead. One of
+// two may have `Partials<V> partials(V a, V b, V dy)`, and a `moderate` of its first operand.
 #pragma once
 
 #include "ops/lookup.h"
@@ -34,12 +35,19 @@
 
 namespace nonlin::NL_ISA {
 
+template <class V>
+struct Partials {
+  V first, second;
+};
+
 template <Pass kPass, class Op, class V>
 inline constexpr bool kHasPass =
-    kPass == Pass::forward  ? requires(Op op, V x) { op.value(x); }
-    : kPass == Pass::binary ? requires(Op op, V x) { op.combine(x, x); }
-    : is_from_y(kPass)      ? requires(Op op, V y) { op.first_from_y(y); }
-                            : requires(Op op, V x) { op.first(x); };
+    kPass == Pass::forward    ? requires(Op op, V x) { op.value(x); }
+    : kPass == Pass::binary   ? requires(Op op, V x) { op.combine(x, x); }
+    : kPass == Pass::ternary  ? requires(Op op, V x) { op.combine(x, x, x); }
+    : kPass == Pass::partials ? requires(Op op, V x) { op.partials(x, x, x); }
+    : is_from_y(kPass)        ? requires(Op op, V y) { op.first_from_y(y); }
+                              : requires(Op op, V x) { op.first(x); };
 
 /// Lets the passes from y share the code of the passes from x.
 template <class Op, class V>
@@ -133,11 +141,15 @@ NL_INLINE V flushed(V values, V least) {
 
 /// `operand(i)` loads operand i of the pass.
 template <Pass kPass, class V, class Op, class Load>
-NL_INLINE V evaluate(const Op& op, Load operand) {
+NL_INLINE auto evaluate(const Op& op, Load operand) {
   if constexpr (kPass == Pass::forward) {
     return forward_pass(op, operand(0));
   } else if constexpr (kPass == Pass::binary) {
     return op.combine(operand(0), operand(1));
+  } else if constexpr (kPass == Pass::ternary) {
+    return op.combine(operand(0), operand(1), operand(2));
+  } else if constexpr (kPass == Pass::partials) {
+    return op.partials(operand(0), operand(1), operand(2));
   } else if constexpr (kPass == Pass::first) {
     return first_pass(op, operand(0), operand(1));
   } else if constexpr (kPass == Pass::second) {

@@ -55,6 +55,7 @@ template <class V, bool kRagged>
 struct Place {
   using Vector = V;
   using T = typename V::Scalar;
+  static constexpr bool is_ragged = kRagged;
   int64_t offset, count;
 
   NL_INLINE V load(const T* run, double fill = 0) const {

@@ -67,17 +67,20 @@ class Pass(enum.Enum):
     first_from_y = 3
     second_from_y = 4
     binary = 5
+    ternary = 6
+    partials = 7
 
 @final
 class Kernel:
     def __init__(self, name: str, params: Sequence[float], which: Pass, /) -> None: ...
+    def unrounded(self) -> Kernel: ...
     def flushing(self, out: _Array, /) -> Kernel: ...
 
 class Backend:
     def elementwise(
         self,
         links: Sequence[tuple[Kernel, tuple[_Array | None, ...]]],
-        outs: Sequence[_Array | None],
+        outs: Sequence[_Array | tuple[_Array | None, _Array | None] | None],
         /,
     ) -> None: ...
     def copy(self, source: _Array, target: _Array, /) -> None: ...
@@ -96,6 +99,8 @@ class Backend:
         weights: _Array | None,
         labels: _Array | None,
         ignore_index: int,
+        sides: tuple[_Array | None, ...],
+        place_sums: tuple[_Array | None, ...],
         /,
     ) -> None: ...
     def lrn(

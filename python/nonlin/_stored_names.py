@@ -4,7 +4,7 @@ import pkgutil
 import sys
 from types import ModuleType
 
-#: For each module that a pickle of release 0.1.0 may name, what it had and where that is now.
+#: For each module that a pickle may name, what it has in it and where that really is.
 #: Only add to this. The classes of nonlin.torch._swap are stored too, and have not moved.
 _MOVED = {
     "_activation": ["_ops.activations.activation:Activation"],
@@ -13,6 +13,14 @@ _MOVED = {
     "_capture": ["_capture.function:capture", "_capture.function:Captured"],
     "_cross_entropy": ["_ops.cross_entropy:CrossEntropy"],
     "_grad": ["_tensor.grad:grad"],
+    "_gradients": [
+        "_ops.norms:LayerNormGradients",
+        "_ops.norms:RmsNormGradients",
+        "_ops.two_arrays:GatedGradients",
+        "_ops.two_arrays:LogAddExpGradients",
+        "_ops.two_arrays:PreluGradients",
+        "_ops.two_arrays:XLogYGradients",
+    ],
     "_graph": ["_capture.graph:Stats"],
     "_lrn": ["_ops.lrn:Lrn"],
     "_selected_rows": ["_interop.sparse.selected_rows:SelectedRows"],

@@ -121,7 +121,7 @@ TEST_P(GpuElementwise, AChainHasTheBitsOfItsLinksInOneLaunch) {
   simulation::take_log();
   gpu().elementwise(links);
   EXPECT_EQ(simulation::take_log().size(), 1u);
-  for (const auto& [kernel, operands, out] : links) {
+  for (const auto& [kernel, operands, out, second_out] : links) {
     std::vector<ArrayView> inputs;
     for (const OptionalView& operand : operands) inputs.push_back(operand.value_or(apart));
     apply(gpu(), kernel.op, kernel.pass, inputs, apart);

@@ -18,6 +18,10 @@ def results(dtype):
         yield nl.relu6.backward(2.0, y=x)
         yield nl.tanh.double_backward(x, x, x=x)[1]
         yield nl.capture(lambda x: nl.tanh(nl.relu(x) * x))(x)
+        for activation in ("swish", "tanh"):
+            yield from nl.gated.backward(x, x, x, activation)
+    yield from nl.prelu.backward(1.0, normal(33, 16), normal(16))
+    yield from nl.logaddexp.backward(*[normal(33, 16)] * 3)
 
     inner = [(normal(2, 21, 35), 1), (normal(9000, 9), 0)]
     for x, axis in [(normal(*shape), 1) for shape in ROWS] + inner:
@@ -26,6 +30,14 @@ def results(dtype):
             yield softmax.backward(x, y=softmax(x, axis), axis=axis)
         yield from nl.cross_entropy.value_and_grad(x, labels, axis=axis, label_smoothing=0.1)
         yield x.mean(axis)
+        kept = nl.Tensor(rng.random(x.shape) < 0.9, device="cuda")
+        y = nl.softmax(x, axis, scale=0.3, where=kept)
+        yield nl.softmax.backward(x, y=y, axis=axis, scale=0.3, where=kept)
+        yield nl.logsumexp.backward(1.0, x, axis, where=kept)
+        yield from nl.sigmoid_cross_entropy.value_and_grad(x, kept)
+        weight = normal(x.shape[axis])
+        yield nl.rms_norm(x, weight, axis=axis)
+        yield from nl.layer_norm.backward(x, x + 9, weight, weight, axis=axis)
 
     images = normal(2, 19, 9, 35)
     for size in (3, 4, 40):

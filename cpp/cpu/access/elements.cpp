@@ -112,6 +112,9 @@ Conversion conversion(DType from, DType to) {
   if (is_half(from)) return from == DType::float16 ? kernels.from_float16 : kernels.from_bfloat16;
   if (is_half(to)) return to == DType::float16 ? kernels.to_float16 : kernels.to_bfloat16;
   if (to == DType::int64) return cast_from<int64_t>(from);
+  if (from == DType::uint8) {
+    return to == DType::float64 ? kernels.bytes_to_float64 : kernels.bytes_to_float32;
+  }
   return to == DType::float64 ? cast_from<double>(from) : cast_from<float>(from);
 }
 

@@ -65,7 +65,7 @@ int64_t rows_side_by_side(const ArrayView& view, int first_row_axis, int64_t ste
 
 }  // namespace
 
-RowLayout::RowLayout(const ArrayView& lead, int row_rank) : row_rank_(row_rank) {
+RowLayout::RowLayout(const ArrayView& lead, int row_rank, bool is_local) : row_rank_(row_rank) {
   const int first_row_axis = lead.rank() - row_rank;
   rows = lead.size_of_axes(0, first_row_axis);
   length = lead.size_of_axes(first_row_axis, lead.rank());
@@ -79,8 +79,12 @@ RowLayout::RowLayout(const ArrayView& lead, int row_rank) : row_rank_(row_rank) 
   const auto whole_vectors = [&](int64_t elements) {
     return std::clamp(elements / length / kStep * kStep, kStep, kMaxGroupRows);
   };
-  if (length > kLongestTransposedRow && inner_axis < first_row_axis && 0 < inner_rows &&
-      inner_rows <= room && room < kWidestNarrowTile && length >= kLeastNarrowTile / room) {
+  if (is_local) {
+    kind = TileKind::rows;
+    block_length = std::clamp<int64_t>(length, 1, kBufferedTileElements);
+    group_rows = 1;
+  } else if (length > kLongestTransposedRow && inner_axis < first_row_axis && 0 < inner_rows &&
+             inner_rows <= room && room < kWidestNarrowTile && length >= kLeastNarrowTile / room) {
     kind = TileKind::narrow;
     line_room = room;
     outer_rank_ = inner_axis;

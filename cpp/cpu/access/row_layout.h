@@ -23,7 +23,8 @@ enum class TileKind {
 class RowLayout {
  public:
   /// The last `row_rank` axes make a row. The strides of `lead` decide the direction of the work.
-  RowLayout(const ArrayView& lead, int row_rank);
+  /// An op that `is_local` takes its rows one by one, and loses nothing by short blocks.
+  RowLayout(const ArrayView& lead, int row_rank, bool is_local = false);
 
   /// Numbers an array's elements so that those of a tile come in one run, or for `columns` in one
   /// for each place along the rows.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 
 #include "cpu/access/row_layout.h"
@@ -24,7 +25,10 @@ class RowLoop {
  public:
   struct Arrays {
     Elements x;
-    std::optional<Elements> other, weights, out;
+    std::optional<Elements> other, out, sides[kMaxSides];
+    /// In the place of a side that all rows share: its number for each place.
+    const T* shared_sides[kMaxSides];
+    bool has_place_sums[kPlaceSums];
   };
 
   RowLoop(const RowLayout& layout, const Arrays& arrays, const RowKernel<T>& kernel,
@@ -33,7 +37,9 @@ class RowLoop {
         arrays_(arrays),
         kernel_(kernel),
         params_(params),
-        keeps_(kernel.keeps && arrays.out && layout.blocks == 1),
+        has_place_sums_(arrays.has_place_sums[0] || arrays.has_place_sums[1]),
+        writes_(arrays.out || has_place_sums_),
+        keeps_(kernel.keeps && writes_ && (layout.blocks == 1 || kernel.traits.is_local)),
         pitch_(
             round_up(layout.group_rows,
                      layout.group_rows < kStep / 4 && layout.kind == TileKind::rows ? 1 : kStep)),
@@ -43,13 +49,22 @@ class RowLoop {
         splits_groups_(layout.blocks > 1 && layout.groups < 4 * parts_),
         buffers_{buffers(true),
                  buffers(bool(arrays.other)),
-                 buffers(bool(arrays.weights)),
                  buffers(keeps_),
-                 buffers(bool(arrays.out)),
-                 buffers(layout.kind == TileKind::transposed)},
-        fields_(slots(), layout.blocks * kRowFields * pitch_) {}
+                 buffers(writes_),
+                 buffers(layout.kind == TileKind::transposed),
+                 buffers(bool(arrays.sides[0])),
+                 buffers(bool(arrays.sides[1])),
+                 buffers(bool(arrays.sides[2]))},
+        fields_(slots(), layout.blocks * kRowFields * pitch_),
+        slab_groups_(groups_in_slab()),
+        slab_sums_{{arrays.has_place_sums[0] ? slabs() : 0, layout.length},
+                   {arrays.has_place_sums[1] ? slabs() : 0, layout.length}} {}
 
   int slots() const { return splits_groups_ ? 1 : parts_; }
+
+  /// A slab is a run of groups with place sums of its own, which one thread adds to in order.
+  int64_t slabs() const { return ceil_div(layout_.groups, slab_groups_); }
+  const Scratch<T>& slab_sums(int which) const { return slab_sums_[which]; }
 
   /// Calls the hooks' before_finish(tile, origin) and after_finish() once for each group, and
   /// after_result() once a tile's result is in tile.out.
@@ -66,11 +81,15 @@ class RowLoop {
       for_each_index(layout_.groups, 1,
                      [&](int, int64_t group) { run_group(group, 0, in_parallel, hooks); });
     } else {
-      for_each_index(layout_.groups, parts_, [&](int part, int64_t group) {
+      const int parts = int(std::clamp<int64_t>(slabs(), 1, parts_));
+      for_each_index(slabs(), parts, [&](int part, int64_t slab) {
         const auto in_turn = [&](bool backwards, auto visit) {
           for_each_block(part, 0, layout_.blocks, backwards, visit);
         };
-        run_group(group, part, in_turn, hooks);
+        const int64_t end = std::min(layout_.groups, (slab + 1) * slab_groups_);
+        for (int64_t group = slab * slab_groups_; group < end && !should_stop(); ++group) {
+          run_group(group, part, in_turn, hooks);
+        }
       });
     }
   }
@@ -79,7 +98,7 @@ class RowLoop {
   static constexpr int64_t kMinPerThread = 16384;
   /// No instruction set bundles longer rows.
   static constexpr int64_t kShortRow = 192;
-  enum Buffer { kX, kOther, kWeights, kKept, kOut, kPacked, kBuffers };
+  enum Buffer { kX, kOther, kKept, kOut, kPacked, kSides, kBuffers = kSides + kMaxSides };
 
   template <class Visit>
   static void for_each_index(int64_t count, int parts, Visit visit) {
@@ -93,6 +112,26 @@ class RowLoop {
   template <class Visit>
   static void for_each_block(int part, int64_t begin, int64_t end, bool backwards, Visit visit) {
     for (int64_t i = begin; i < end; ++i) visit(part, backwards ? end - 1 - (i - begin) : i);
+  }
+
+  /// With the root of the rows in each slab, both sums stay short and their scratch small.
+  int64_t groups_in_slab() const {
+    if (!has_place_sums_) return 1;
+    const int64_t rows =
+        std::max<int64_t>(std::sqrt(layout_.rows), std::min<int64_t>(32, layout_.rows / 2));
+    return std::max<int64_t>(ceil_div(rows, layout_.group_rows), 1);
+  }
+
+  void start_group(int64_t group, int slot) const {
+    for (int64_t block = 0; block < layout_.blocks && kernel_.reframes; ++block) {
+      T* fields = fields_[slot] + block * kRowFields * pitch_;
+      std::fill_n(fields + kFrameScale * pitch_, pitch_, 1);
+      std::fill_n(fields + kFrameShift * pitch_, pitch_, 0);
+    }
+    for (int i = 0; i < kPlaceSums && group % slab_groups_ == 0; ++i) {
+      if (arrays_.has_place_sums[i])
+        std::fill_n(slab_sums_[i][group / slab_groups_], layout_.length, 0);
+    }
   }
 
   int64_t buffer_stride() const {
@@ -119,10 +158,11 @@ class RowLoop {
     const auto write_result = [&](RowTile<T>& tile, const TileOrigin& origin, int part) {
       tile.does_result = true;
       kernel_.run(params_, tile);
-      if (!tile.out) return;
+      if (!arrays_.out) return;
       hooks.after_result(tile, origin);
       if (tile.out == buffer(part, kOut)) copy_out(tile, origin, part);
     };
+    start_group(group, slot);
     if (layout_.blocks == 1) {
       RowTile<T> tile = load(origin_of(0), slot);
       // With several rows the stages overlap, which keeps the memory busy with unaligned stores.
@@ -135,18 +175,25 @@ class RowLoop {
     }
 
     RowTile<T> first{};
-    for_blocks(false, [&](int part, int64_t block) {
-      RowTile<T> tile = load(origin_of(block), part);
-      tile.fields += block * kRowFields * pitch_;
-      tile.does_sums = true;
-      tile.out = nullptr;
-      kernel_.run(params_, tile);
-      if (block == 0) first = tile;
-    });
-    hooks.before_finish(first, origin_of(0));
-    kernel_.merge(params_, first, layout_.blocks);
+    const bool writes_at_once = kernel_.traits.is_local && writes_;
+    int turn = 0;
+    do {
+      for_blocks(false, [&](int part, int64_t block) {
+        RowTile<T> tile = load(origin_of(block), part);
+        tile.fields += block * kRowFields * pitch_;
+        tile.does_sums = true;
+        if (writes_at_once) {
+          write_result(tile, origin_of(block), part);
+        } else {
+          tile.out = nullptr;
+          kernel_.run(params_, tile);
+        }
+        if (block == 0) first = tile;
+      });
+      hooks.before_finish(first, origin_of(0));
+    } while (!kernel_.merge(params_, first, layout_.blocks, turn++ < kMaxReframes));
     hooks.after_finish(first, origin_of(0));
-    if (!arrays_.out) return;
+    if (!writes_ || writes_at_once) return;
     // Backwards, since the last blocks are the ones still in the cache.
     for_blocks(true, [&](int part, int64_t block) {
       RowTile<T> tile = load(origin_of(block), part);
@@ -157,7 +204,7 @@ class RowLoop {
   static bool is_short(const RowTile<T>& tile) { return tile.length <= kShortRow; }
 
   Scratch<T> buffers(bool needed) const { return {parts_, needed ? buffer_length() : 0}; }
-  T* buffer(int part, Buffer which) const { return buffers_[which][part]; }
+  T* buffer(int part, int which) const { return buffers_[which][part]; }
 
   RowTile<T> load(const TileOrigin& origin, int part) const {
     RowTile<T> tile{};
@@ -179,16 +226,23 @@ class RowLoop {
       const int64_t count = tile.rows * (layout_.kind == TileKind::columns ? 1 : tile.length);
       return own_stride ? array.find<T>(layout_.index(origin.row, origin.along), count) : nullptr;
     };
-    const auto read = [&](const Elements& array, Buffer which) {
+    const auto read = [&](const Elements& array, int which) {
       if (T* found = find(array)) return found;
       copy_in(array, tile, origin, part, buffer(part, which));
       return buffer(part, which);
     };
     tile.x = read(arrays_.x, kX);
     if (arrays_.other) tile.other = read(*arrays_.other, kOther);
-    if (arrays_.weights) tile.weights = read(*arrays_.weights, kWeights);
-    if (arrays_.out) {
-      T* found = find(*arrays_.out);
+    for (int i = 0; i < kMaxSides; ++i) {
+      if (arrays_.sides[i]) tile.sides[i] = {read(*arrays_.sides[i], kSides + i), false};
+      if (arrays_.shared_sides[i]) tile.sides[i] = {arrays_.shared_sides[i] + origin.along, true};
+    }
+    for (int i = 0; i < kPlaceSums; ++i) {
+      if (!arrays_.has_place_sums[i]) continue;
+      tile.place_sums[i] = slab_sums_[i][origin.group / slab_groups_] + origin.along;
+    }
+    if (writes_) {
+      T* found = arrays_.out ? find(*arrays_.out) : nullptr;
       tile.out = found ? found : buffer(part, kOut);
       tile.stream = found && found != tile.x && found != tile.other && !tile.columns &&
                     !is_short(tile) &&
@@ -201,14 +255,15 @@ class RowLoop {
   int64_t stride_in_arrays(const RowTile<T>& tile, const TileOrigin& origin) const {
     if (layout_.kind == TileKind::transposed) return 0;
     if (layout_.kind != TileKind::columns || layout_.length == 1) return stride_;
-    if (!layout_.has_one_axis) return 0;
+    if (!layout_.has_one_axis || (writes_ && !arrays_.out)) return 0;
     const auto stride_in = [&](const Elements& array) -> int64_t {
       const T* first = array.find<T>(layout_.index(origin.row, 0), tile.rows);
       const T* second = array.find<T>(layout_.index(origin.row, 1), tile.rows);
       return first && second ? second - first : 0;
     };
     const int64_t stride = stride_in(arrays_.x);
-    for (const auto* array : {&arrays_.other, &arrays_.weights, &arrays_.out}) {
+    for (const auto* array :
+         {&arrays_.other, &arrays_.out, &arrays_.sides[0], &arrays_.sides[1], &arrays_.sides[2]}) {
       if (*array && stride_in(**array) != stride) return 0;
     }
     return stride;
@@ -251,12 +306,14 @@ class RowLoop {
   const Arrays& arrays_;
   const RowKernel<T>& kernel_;
   const Params& params_;
-  const bool keeps_;
+  const bool has_place_sums_, writes_, keeps_;
   const int64_t pitch_, stride_;
   const int parts_;
   /// Too few groups for the threads, which then share the blocks of each.
   const bool splits_groups_;
   const Scratch<T> buffers_[kBuffers], fields_;
+  const int64_t slab_groups_;
+  const Scratch<T> slab_sums_[kPlaceSums];
 };
 
 }  // namespace nonlin::cpu

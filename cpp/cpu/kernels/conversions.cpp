@@ -40,9 +40,21 @@ void narrow(const void* from, void* to, int64_t count) {
                     [](const void* a, void* b) NL_LAMBDA { Half::store(b, Floats::load(a)); });
 }
 
+template <class T>
+void from_bytes(const void* __restrict from, void* __restrict to, int64_t count) {
+  const uint8_t* bytes = static_cast<const uint8_t*>(from);
+  T* values = static_cast<T*>(to);
+  // The compiler vectorizes a loop of a fixed length.
+  for (; count >= 64; count -= 64, bytes += 64, values += 64) {
+    for (int i = 0; i < 64; ++i) values[i] = bytes[i];
+  }
+  for (int64_t i = 0; i < count; ++i) values[i] = bytes[i];
+}
+
 }  // namespace
 
-extern constinit const cpu::Conversions conversions = {widen<Float16>, widen<BFloat16>,
-                                                       narrow<Float16>, narrow<BFloat16>};
+extern constinit const cpu::Conversions conversions = {widen<Float16>,    widen<BFloat16>,
+                                                       narrow<Float16>,   narrow<BFloat16>,
+                                                       from_bytes<float>, from_bytes<double>};
 
 }  // namespace nonlin::NL_ISA

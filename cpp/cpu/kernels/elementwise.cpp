@@ -21,11 +21,13 @@ NL_INLINE void prefetch(const void* array, int64_t offset) {
 
 /// A piecewise linear function takes so few instructions that the loop's own would count.
 template <class Op, class V>
-constexpr bool kIsCheap = !requires(Op op, V x) { op.second(x); } || requires { Op::is_cheap; };
+constexpr bool kIsCheap = requires {
+  Op::is_cheap;
+} || !(requires(Op op, V x) { op.second(x); } || kHasPass<Pass::partials, Op, V>);
 
 /// To keep the build short, the rarer passes and the portable path have only their general kernel.
 template <Pass kPass>
-constexpr bool kIsTuned = kInterleave > 1 && !is_second(kPass);
+constexpr bool kIsTuned = kInterleave > 1 && !is_second(kPass) && kPass != Pass::ternary;
 
 template <class Op, class V, Pass kPass>
 constexpr bool kHasModerateWay =
@@ -102,18 +104,25 @@ void run_pass(const Params& params, const ElementwiseRun& given) {
     const auto load = [&](int operand) NL_LAMBDA {
       return Storage::load(static_cast<const char*>(run.inputs[operand]) + at);
     };
-    const auto store = [&](V values) NL_LAMBDA {
+    const auto store_one = [&](void* out, V values) NL_LAMBDA {
       if (__builtin_expect(flushes, false)) values = flushed(values, V(least));
-      Storage::store(static_cast<char*>(run.out) + at, values, streams);
+      Storage::store(static_cast<char*>(out) + at, values, streams);
+    };
+    const auto store = [&](auto result) NL_LAMBDA {
+      if constexpr (kPass == Pass::partials) {
+        store_one(run.out, result.first.template as<V>());
+        store_one(run.second_out, result.second.template as<V>());
+      } else {
+        store_one(run.out, result.template as<V>());
+      }
     };
     if constexpr (kHasModerateWay<Op, V, kPass>) {
       if (__builtin_expect(all(op.moderate(load(0))), true)) {
         using M = Vec<Moderate<typename V::Scalar>>;
         // Not built anew, since the parameters make no promise.
         Function<M> unguarded = __builtin_bit_cast(Function<M>, op);
-        M values = evaluate<kPass, M>(unguarded,
-                                      [&](int i) NL_LAMBDA { return load(i).template as<M>(); });
-        return store(values.template as<V>());
+        return store(evaluate<kPass, M>(unguarded,
+                                        [&](int i) NL_LAMBDA { return load(i).template as<M>(); }));
       }
     }
     store(evaluate<kPass, V>(op, load));

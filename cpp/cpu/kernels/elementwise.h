@@ -18,6 +18,8 @@ struct ElementwiseRun {
   bool stream;
   /// The inputs come from memory, and not from a cache.
   bool prefetch;
+  /// For the partials. It is aligned as `out` is, if that streams.
+  void* second_out = nullptr;
 };
 
 using ElementwiseKernel = void (*)(const Params&, const ElementwiseRun&);

@@ -45,7 +45,8 @@ NL_INLINE void run_in_batches(Function f, int64_t count, int64_t batch, Make mak
   for (int64_t first = 0; first < count; first += batch) {
     const int64_t end = first + batch < count ? first + batch : count;
     if (tile.does_sums) {
-      for (int64_t i = first; i < end; ++i) run_alone(typename S::Maximum{make(i, i - first)});
+      for (int64_t i = first; i < end; ++i)
+        run_alone(typename S::Maximum{f.op, make(i, i - first)});
       for (int64_t i = first; i < end; ++i) run_alone(typename S::Sums{f.op, make(i, i - first)});
     }
     if (tile.does_result) {
@@ -60,11 +61,11 @@ NL_INLINE void run_overlapped(Function f, int64_t count, Make make) {
   const auto& tile = make(0, 0).tile;
   if constexpr (Function::overlaps) {
     if (count > 1 && tile.does_sums && tile.out) {
-      for (int64_t i = 0; i < 2; ++i) run_alone(typename S::Maximum{make(i, 0)});
+      for (int64_t i = 0; i < 2; ++i) run_alone(typename S::Maximum{f.op, make(i, 0)});
       run_alone(typename S::Sums{f.op, make(0, 0)});
       for (int64_t i = 1; i < count; ++i) {
         // The last time, there is no sweep to look ahead to, and one is looked at again.
-        typename S::Maximum maximum{make(i + 1 < count ? i + 1 : i, 0)};
+        typename S::Maximum maximum{f.op, make(i + 1 < count ? i + 1 : i, 0)};
         typename S::Sums sums{f.op, make(i, 0)};
         typename S::Result result{f.op, make(i - 1, 0)};
         result.finish();
@@ -126,14 +127,15 @@ NL_INLINE void run_stages(Function f, const cpu::RowTile<T>& given) {
   // The room that what a sweep keeps takes, if it moves so far along at a time.
   const auto room = [&](int64_t step)
                         NL_LAMBDA { return (tile.length + step - 1) / step * V::size; };
-  if (tile.line_room && 2 * tile.line_room <= V::size) {
+  if (Function::has_columns && tile.line_room && 2 * tile.line_room <= V::size) {
     run_in_batches(f, 1, 1, [&](int64_t, int64_t) NL_LAMBDA {
       return FoldedColumns<T>{tile, V::size / tile.line_room};
     });
-  } else if (tile.columns) {
+  } else if (Function::has_columns && tile.columns) {
     // Where the inputs stay as they are, a last whole vector can take some rows a second time.
     const int64_t last = tile.rows - V::size, each = room(1);
-    const bool repeats = last > 0 && (!tile.out || (tile.out != tile.x && tile.out != tile.other));
+    const bool repeats = Function::may_repeat && last > 0 &&
+                         (!tile.out || (tile.out != tile.x && tile.out != tile.other));
     const int64_t whole = (tile.rows + (repeats ? V::size - 1 : 0)) / V::size;
     const auto sweep = [&](int64_t i, int64_t slot) NL_LAMBDA {
       return Columns<T, false>{tile, i * V::size < last ? i * V::size : last, slot * each};
@@ -148,16 +150,16 @@ NL_INLINE void run_stages(Function f, const cpu::RowTile<T>& given) {
     run_in_batches(f, whole * V::size < tile.rows, 1, [&](int64_t, int64_t) NL_LAMBDA {
       return Columns<T, true>{tile, whole * V::size, 0};
     });
-  } else if (tile.length <= Function::kMaxBundled * V::width) {
+  } else if (Function::kIsTuned && tile.length <= Function::kMaxBundled * V::width) {
     const int64_t whole = tile.rows / V::registers, each = room(V::width);
     if (tile.length <= V::width) {
       run_in_batches(f, whole, kBatchElements / V::size, [&](int64_t i, int64_t slot) NL_LAMBDA {
         return RowBundle<T, true>{tile, i * V::registers, slot * V::size};
       });
     } else {
-      run_in_batches(f, whole, 1 + kBatchElements / each, [&](int64_t i, int64_t slot) NL_LAMBDA {
-        return RowBundle<T>{tile, i * V::registers, slot * each};
-      });
+      run_in_batches(f, whole, 1 + kBatchElements / (each ? each : 1),
+                     [&](int64_t i, int64_t slot)
+                         NL_LAMBDA { return RowBundle<T>{tile, i * V::registers, slot * each}; });
     }
     run_in_batches(f, tile.rows % V::registers, 1, [&](int64_t i, int64_t slot) NL_LAMBDA {
       return RowBundle<T, false, 0>{tile, whole * V::registers + i, slot * each};

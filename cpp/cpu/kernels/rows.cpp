@@ -2,6 +2,7 @@
 // result.
 #include "cpu/kernels/rows.h"
 
+#include "cpu/kernels/frames.h"
 #include "cpu/kernels/pipeline.h"
 
 namespace nonlin::NL_ISA {
@@ -9,9 +10,10 @@ namespace {
 
 using namespace cpu;
 
-template <class Op, class T>
+template <template <class> class Function, class T>
 struct RowStages {
   using V = Vec<T>;
+  using Op = Function<V>;
   using Info = RowOpInfo<Op, V>;
   using Row = typename Info::Row;
   static constexpr RowTraits kTraits = Op::traits;
@@ -19,9 +21,15 @@ struct RowStages {
   /// the hardware's own prefetching is enough along a row.
   static constexpr bool kIsCheap = !kTraits.needs_max;
   /// The registers in a row of a bundle. Each costs a rounding, which longer rows compensate.
-  static constexpr int kMaxBundled = kIsCheap && Info::has_result ? 4 : 12;
-  static constexpr bool has_result = Info::has_result, overlaps = has_result && !Info::has_value;
-  static constexpr bool may_go_along_memory = overlaps && kIsCheap && !Info::keeps;
+  static constexpr int kMaxBundled = kIsCheap && Info::has_result && !Info::reframes ? 4 : 12;
+  /// To keep the build short, the others have only the general loops.
+  static constexpr bool kIsTuned = kInterleave > 1 && !kTraits.is_rare;
+  static constexpr bool has_columns = !kTraits.is_local;
+  static constexpr bool has_result = Info::has_result;
+  static constexpr bool overlaps = kIsTuned && has_result && !Info::has_value && !Info::reframes;
+  /// Whether taking a row twice changes nothing.
+  static constexpr bool may_repeat = !Info::has_place_sums;
+  static constexpr bool may_go_along_memory = overlaps && kIsCheap && !Info::keeps && may_repeat;
   static constexpr bool kMasks = kTraits.neutral_x != kTraits.neutral_x;
   static constexpr double kPadding = kTraits.needs_max ? -V::infinity
                                      : kMasks          ? 0
@@ -29,23 +37,50 @@ struct RowStages {
 
   const Op& op;
 
-  static NL_INLINE Element<V> element(auto at, const RowTile<T>& tile) {
-    Element<V> e{at.load(tile.x, kPadding), 0, 1};
+  template <int kSide>
+  static NL_INLINE V side(auto sweep, auto at) {
+    const RowSide<T>& given = sweep.tile.sides[kSide];
+    V absent = kTraits.absent(kSide);
+    if constexpr (kSide >= kTraits.sides) {
+      return absent;
+    } else {
+      if (given.data)
+        return given.is_shared ? sweep.load_shared(at, given.data) : at.load(given.data);
+      return kTraits.has_mask && kSide == 0 ? at.masked(absent) : absent;
+    }
+  }
+
+  static NL_INLINE Element<V> element(auto sweep, auto at) {
+    const RowTile<T>& tile = sweep.tile;
+    Element<V> e{
+        at.load(tile.x, kPadding), 0, {side<0>(sweep, at), side<1>(sweep, at), side<2>(sweep, at)}};
+    e.has_mask = tile.sides[0].data || at.is_ragged;
     if (kTraits.has_other && (!kTraits.has_labels || tile.other)) e.other = at.load(tile.other);
-    if (kTraits.has_weights && tile.weights) e.weight = at.load(tile.weights);
     return e;
   }
 
+  static NL_INLINE typename Info::Known known(auto sweep) {
+    if constexpr (Info::reframes) {
+      return {sweep.get(kFrameScale), sweep.get(kFrameShift)};
+    } else {
+      return sweep.get(kRowMax);
+    }
+  }
+
   static NL_INLINE Row finish(const Op& op, auto sweep) {
-    Totals<V> totals;
-    totals.sums[kTraits.sums - 1] = 0;
-    if constexpr (kTraits.needs_max) totals.max = sweep.get(kRowMax);
-    for_each_sum(op, [&](int i) NL_LAMBDA { totals.sums[i] = sweep.get(kSums + i); });
-    totals.dvalue = sweep.get(kDvalue);
-    totals.label_x = sweep.get(kLabelX);
-    totals.label_weight = sweep.get(kLabelWeight);
-    totals.is_ignored = sweep.get(kIsIgnored) == 1;
-    return op.finish(totals);
+    if constexpr (Info::reframes) {
+      return Frames<Function, T>::template finished<Row>(sweep);
+    } else {
+      Totals<V> totals;
+      totals.sums[kTraits.sums - 1] = 0;
+      if constexpr (kTraits.needs_max) totals.max = sweep.get(kRowMax);
+      for_each_sum(op, [&](int i) NL_LAMBDA { totals.sums[i] = sweep.get(kSums + i); });
+      totals.dvalue = sweep.get(kDvalue);
+      totals.label_x = sweep.get(kLabelX);
+      totals.label_weight = sweep.get(kLabelWeight);
+      totals.is_ignored = sweep.get(kIsIgnored) == 1;
+      return op.finish(totals);
+    }
   }
 
   static NL_INLINE void publish(Row row, auto sweep) {
@@ -55,11 +90,12 @@ struct RowStages {
 
   template <class Sweep>
   struct Maximum {
+    const Op& op;
     Sweep sweep;
     V so_far = -V::largest;
 
     NL_INLINE void visit(auto at) {
-      if constexpr (kTraits.needs_max) so_far = max(element(at, sweep.tile).x, so_far);
+      if constexpr (kTraits.needs_max) so_far = max(key_of(op, element(sweep, at)), so_far);
     }
     NL_INLINE void finish() {
       if constexpr (kTraits.needs_max) sweep.put_max(kRowMax, so_far);
@@ -70,19 +106,21 @@ struct RowStages {
   struct Sums {
     const Op& op;
     Sweep sweep;
-    V row_max = sweep.get(kRowMax);
+    typename Info::Known about_row = known(sweep);
     typename Sweep::Total totals[kTraits.sums] = {};
 
     NL_INLINE void visit(auto at) {
       const RowTile<T>& tile = sweep.tile;
       // Keeps the memory busy while the core is: with later inputs, and with this place's result.
-      if ((Sweep::is_strided || !kIsCheap) && tile.ahead != 0) {
+      if ((Sweep::is_strided || !kIsCheap || kTraits.is_local) && tile.ahead != 0 &&
+          !Info::reframes) {
         at.prefetch(tile.x + tile.ahead);
         if (kIsCheap && kTraits.has_other) at.prefetch(tile.other + tile.ahead);
         if (tile.out && !tile.stream) at.prefetch(tile.out);
       }
+      if (Info::reframes && tile.out && !tile.stream) at.prefetch(tile.out);
       V terms[kTraits.sums];
-      V kept = reduce_element(op, element(at, tile), row_max, terms);
+      V kept = reduce_element(op, element(sweep, at), about_row, terms);
       if (Info::keeps && tile.kept) kept.store(tile.kept + at.kept);
       for_each_sum(
           op, [&](int i) NL_LAMBDA { totals[i].add(kMasks ? at.masked(terms[i]) : terms[i]); });
@@ -101,15 +139,26 @@ struct RowStages {
 
     NL_INLINE V value(auto at) {
       const RowTile<T>& tile = sweep.tile;
+      if constexpr (Info::reframes) {
+        at.prefetch(tile.x + tile.ahead);
+        if (kTraits.has_other) at.prefetch(tile.other + tile.ahead);
+      }
       if constexpr (Info::keeps) {
         V unused[kTraits.sums];
         V kept = tile.kept ? V::load(tile.kept + at.kept)
-                           : op.reduce(element(at, tile), row_max, unused);
-        Element<V> e = element(at, tile);
+                           : op.reduce(element(sweep, at), row_max, unused);
+        Element<V> e = element(sweep, at);
         e.x = kept;
         return op.result(row, e);
       } else {
-        return op.result(row, element(at, tile));
+        Element<V> e = element(sweep, at);
+        if constexpr (Info::has_place_sums) {
+          V terms[kPlaceSums];
+          op.place_terms(row, e, terms);
+          if (tile.place_sums[0]) sweep.add_shared(at, tile.place_sums[0], terms[0]);
+          if (tile.place_sums[1]) sweep.add_shared(at, tile.place_sums[1], terms[1]);
+        }
+        return op.result(row, e);
       }
     }
     NL_INLINE void finish() {
@@ -119,6 +168,16 @@ struct RowStages {
 
   static void run(const Params& params, const RowTile<T>& tile) {
     Op op = make_op<Op>(params);
+    if constexpr (Info::reframes) {
+      Frames<Function, T>::run(params, tile, [&](const RowTile<T>& chunk) NL_LAMBDA {
+        run_stages(RowStages{op}, chunk);
+      });
+    } else {
+      run_once(op, tile);
+    }
+  }
+
+  static NL_INLINE void run_once(const Op& op, const RowTile<T>& tile) {
     // With no result to write, the rows are finished with one in each lane.
     const bool finishes_apart = tile.does_sums && !tile.out && tile.pitch % kStep == 0;
     RowTile<T> staged = tile;
@@ -141,28 +200,44 @@ struct RowStages {
     for (int64_t first = 0; first < blocks * kRowFields; first += kRowFields) {
       V sums[kTraits.sums] = {};
       for_each_sum(op, [&](int i) NL_LAMBDA { sums[i] = sweep.get(first + kSums + i); });
-      if constexpr (kTraits.needs_max) op.rebase(sums, row_max - sweep.get(first + kRowMax));
+      if constexpr (kTraits.needs_max) {
+        V own = sweep.get(first + kRowMax);
+        op.rebase(sums, select(own == row_max, 0, row_max - own));
+      }
       for_each_sum(op, [&](int i) NL_LAMBDA { totals[i].add(sums[i]); });
     }
     sweep.put(kRowMax, row_max);
     for_each_sum(op, [&](int i) NL_LAMBDA { sweep.put(kSums + i, totals[i].value()); });
-    publish(finish(op, sweep), sweep);
+    if constexpr (!Info::reframes) publish(finish(op, sweep), sweep);
   }
 
-  static void merge(const Params& params, const RowTile<T>& tile, int64_t blocks) {
+  static bool merge(const Params& params, const RowTile<T>& tile, int64_t blocks,
+                    bool may_reframe) {
     Op op = make_op<Op>(params);
     for (int64_t row = 0; row < tile.rows; row += tile.columns ? V::size : 1) {
       tile.columns ? merge_sweep(op, Columns<T, false>{tile, row, 0}, blocks)
                    : merge_sweep(op, SingleRow<T>{tile, row, 0}, blocks);
     }
+    if constexpr (Info::reframes)
+      return Frames<Function, T>::conclude(make_op<Function<Register<T>>>(params), tile, blocks,
+                                           may_reframe);
+    return true;
   }
 
   static constexpr RowKernel<T> kernel() {
-    return {run, merge, kTraits, Info::keeps, has_result, Info::has_value, overlaps};
+    return {run,
+            merge,
+            kTraits,
+            Info::keeps,
+            has_result,
+            Info::has_value,
+            Info::has_place_sums,
+            Info::reframes,
+            overlaps};
   }
 };
 
-#define NL_ROW_KERNEL(name, Op) RowStages<Op<Vec<T>>, T>::kernel(),
+#define NL_ROW_KERNEL(name, Op) RowStages<Op, T>::kernel(),
 template <class T>
 constexpr RowKernels<T> kKernels = {{NL_FOR_EACH_ROW_OP(NL_ROW_KERNEL)}};
 

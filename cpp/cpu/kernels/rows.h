@@ -11,6 +11,8 @@ namespace nonlin::cpu {
 /// What a tile keeps for each row: the members of Totals, and what finish() gives the caller.
 enum RowField {
   kRowMax,
+  kFrameScale,
+  kFrameShift,
   kSums,
   kDvalue = kSums + kMaxRowSums,
   kLabelX,
@@ -19,6 +21,16 @@ enum RowField {
   kValue,
   kAtLabel,
   kRowFields,
+  /// An op that reframes has none of the last six, and keeps the members of its Row there.
+  kFinished = kDvalue,
+};
+
+template <class T>
+struct RowSide {
+  /// Null if the call lacks it.
+  const T* data;
+  /// All rows share one number for each place. Otherwise it lies as x does.
+  bool is_shared;
 };
 
 template <class T>
@@ -34,7 +46,10 @@ struct RowTile {
   bool does_sums, does_result;
 
   /// All but `x` may be null.
-  const T *x, *other, *weights;
+  const T *x, *other;
+  RowSide<T> sides[kMaxSides];
+  /// What is added to, for each place. They need `out`.
+  T* place_sums[kPlaceSums];
   /// For what reduce() returns, in an order of its own.
   T* kept;
   T* out;
@@ -52,9 +67,10 @@ template <class T>
 struct RowKernel {
   void (*run)(const Params&, const RowTile<T>&);
   /// Merges the sums of so many blocks, whose fields follow each other, and finishes their rows.
-  void (*merge)(const Params&, const RowTile<T>&, int64_t blocks);
+  /// Or it gives the blocks new frames, if it may, and returns false.
+  bool (*merge)(const Params&, const RowTile<T>&, int64_t blocks, bool may_reframe);
   RowTraits traits;
-  bool keeps, has_result, has_value;
+  bool keeps, has_result, has_value, has_place_sums, reframes;
   /// Whether it works on three long rows at once. For a loss that was measured to be slower.
   bool overlaps;
 };

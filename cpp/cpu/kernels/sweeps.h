@@ -8,6 +8,8 @@
 //   put_max(field, x)     stores each row's maximum, of what was kept lane by lane
 //   put(field, x)         stores each row's number, which all its lanes hold
 //   get(field)            each row's number, in the lanes that hold that row
+//   load_shared(at, run)  loads from a run with one number for each place, which all rows share
+//   add_shared(at, ...)   adds to such a run
 //
 // A spot is a Place with `kept`, where its whole vector may be kept from one step to the next.
 #pragma once
@@ -36,7 +38,7 @@ NL_INLINE void for_each_position(int64_t length, Visit visit) {
 
 template <class V, bool kRagged>
 struct Spot : Place<V, kRagged> {
-  int64_t kept;
+  int64_t kept, along;
 };
 
 /// Short rows: each register takes one, so that their reductions overlap. Rows that `kFitOne`
@@ -54,7 +56,8 @@ struct RowBundle {
 
   template <bool kRagged>
   struct Spots {
-    int64_t offset, step, count, kept, in_order;
+    static constexpr bool is_ragged = kRagged;
+    int64_t offset, step, count, kept, in_order, along;
 
     NL_INLINE Place<R, kRagged> in(int index) const { return {offset + index * step, count}; }
     NL_INLINE V load(const T* run, double fill = 0) const {
@@ -82,9 +85,23 @@ struct RowBundle {
   }
   template <bool kRagged>
   NL_INLINE Spots<kRagged> spot(Position<kRagged> at) const {
-    return {first_row * tile.stride + at.along, kRowStep * tile.stride, at.count,
+    return {first_row * tile.stride + at.along,
+            kRowStep * tile.stride,
+            at.count,
             first_kept + at.along * V::registers,
-            first_row * tile.stride + at.along * V::registers};
+            first_row * tile.stride + at.along * V::registers,
+            at.along};
+  }
+  template <bool kRagged>
+  NL_INLINE V load_shared(Spots<kRagged> at, const T* run) const {
+    R shared = Place<R, kRagged>{at.along, at.count}.load(run);
+    return V::generate([&](int) NL_LAMBDA { return shared; });
+  }
+  template <bool kRagged>
+  NL_INLINE void add_shared(Spots<kRagged> at, T* run, V terms) const {
+    Place<R, kRagged> place{at.along, at.count};
+    place.store(run,
+                place.load(run) + (kRowStep ? across_registers(terms, kAdd) : R::of(terms.r[0])));
   }
   template <class Value>
   NL_INLINE void fill(T* out, Value value) const {
@@ -128,7 +145,15 @@ struct SingleRow {
   NL_INLINE void for_each(auto visit) const { for_each_position<V::size>(tile.length, visit); }
   template <bool kRagged>
   NL_INLINE Spot<V, kRagged> spot(Position<kRagged> at) const {
-    return {{row * tile.stride + at.along, at.count}, first_kept + at.along};
+    return {{row * tile.stride + at.along, at.count}, first_kept + at.along, at.along};
+  }
+  template <bool kRagged>
+  NL_INLINE V load_shared(Spot<V, kRagged> at, const T* run) const {
+    return Place<V, kRagged>{at.along, at.count}.load(run);
+  }
+  template <bool kRagged>
+  NL_INLINE void add_shared(Spot<V, kRagged> at, T* run, V terms) const {
+    Place<V, kRagged>{at.along, at.count}.store(run, load_shared(at, run) + terms);
   }
   /// Starts with a short store, so that the others are aligned.
   template <class Value>
@@ -171,7 +196,12 @@ struct Columns {
   NL_INLINE void for_each(auto visit) const { for_each_position<1>(tile.length, visit); }
   NL_INLINE Spot<V, kRagged> spot(auto at) const {
     return {{at.along * tile.stride + first_row, tile.rows - first_row},
-            first_kept + at.along * V::size};
+            first_kept + at.along * V::size,
+            at.along};
+  }
+  NL_INLINE V load_shared(auto at, const T* run) const { return run[at.along]; }
+  NL_INLINE void add_shared(auto at, T* run, V terms) const {
+    run[at.along] += across_lanes(across_registers(at.masked(terms), kAdd), kAdd).r[0][0];
   }
   template <class Value>
   NL_INLINE void fill(T* out, Value value) const {
@@ -221,7 +251,19 @@ struct FoldedColumns {
   }
   template <bool kRagged>
   NL_INLINE FoldedSpot<kRagged> spot(At<kRagged> at) const {
-    return {{{at.offset, at.count}, at.kept}};
+    return {{{at.offset, at.count}, at.kept, at.kept / V::size * fold}};
+  }
+  /// The loop gives such a tile no shared side.
+  NL_INLINE V load_shared(auto, const T*) const { __builtin_unreachable(); }
+  NL_INLINE void add_shared(auto at, T* run, V terms) const {
+    T lanes[V::size];
+    terms.store(lanes);
+    run += at.along;
+    for (int64_t lane = 0; lane < at.count; ++run) {
+      T sum = 0;
+      for (int64_t row = 0; row < tile.rows; ++row) sum += lanes[lane++];
+      *run += sum;
+    }
   }
   template <class Value>
   NL_INLINE void fill(T* out, Value value) const {

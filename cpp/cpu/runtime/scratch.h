@@ -26,6 +26,7 @@ class Scratch {
   }
 
   T* operator[](int64_t buffer) const { return data_.get() + buffer * pitch_; }
+  int64_t pitch() const { return pitch_; }
 
  private:
   struct Release {

@@ -9,6 +9,12 @@
 
 namespace nonlin::NL_ISA {
 
+/// 0 for a factor of 0, even beside an infinity or a NaN.
+template <class V>
+NL_INLINE V product_unless_zero(V factor, V x) {
+  return select(factor == 0, 0, factor * x);
+}
+
 /// With plain labels only one class has a coefficient, which finish() adds. Probabilities and
 /// smoothing make the target `kDense`.
 template <class V, bool kDense>
@@ -18,8 +24,8 @@ struct CrossEntropy {
   static constexpr RowTraits traits = {.sums = kDense ? 4 : 2,
                                        .needs_max = true,
                                        .has_other = kDense,
-                                       .has_weights = kDense,
                                        .has_labels = true,
+                                       .sides = kDense,
                                        .neutral_x = kDense ? V::nan : -V::infinity};
   struct Row {
     V value, at_label;
@@ -68,11 +74,7 @@ struct CrossEntropy {
     return kDense ? fma(-row.dloss, coefficient(kept), from_softmax) : from_softmax;
   }
 
-  NL_INLINE V coefficient(Element<V> e) const { return fma(e.other, keep, spread) * e.weight; }
-  /// 0 for a factor of 0, even beside an infinity or a NaN.
-  static NL_INLINE V product_unless_zero(V factor, V x) {
-    return select(factor == 0, 0, factor * x);
-  }
+  NL_INLINE V coefficient(Element<V> e) const { return fma(e.other, keep, spread) * e.sides[0]; }
 };
 
 template <class V>

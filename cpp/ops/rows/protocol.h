@@ -17,6 +17,14 @@
 // With `needs_max`, a long row may be summed in blocks that each have a maximum of their own. So
 // `void rebase(V* sums, V drop)` has to turn a block's sums into those for a maximum that is `drop`
 // higher. An op that needs fewer sums under some parameters can say so in `int sums_in_use()`.
+//
+// An op may also have:
+//
+//   V key(Element<V> e)                          what the maximum is taken of, if that is not x
+//   void place_terms(Row, Element<V>, V* terms)  the element's terms of the call's place sums
+//   MaskOf<V> reframe(Totals<V>, Frame<V>& next) where the sums have to be taken again, in the
+//                                                frame `next`. reduce() then gets the row's Frame
+//                                                in place of `max`, and Row may hold only Vs.
 #pragma once
 
 #include "core/rows.h"
@@ -25,22 +33,39 @@
 namespace nonlin {
 
 inline constexpr int kMaxRowSums = 4;
+/// How often a row's sums are taken again at most. No op asks for as many.
+inline constexpr int kMaxReframes = 8;
 
 struct RowTraits {
   int sums;
   /// Whether `max` is the row's largest x. It is never -infinity, so that x - max is not NaN.
   bool needs_max = false;
-  bool has_other = false, has_weights = false, has_labels = false;
+  bool has_other = false, has_labels = false;
+  /// How many of the call's sides it reads. With labels, the weights are side 0.
+  int sides = 0;
+  /// Side 0 is 0 where an element is left out, as the lanes past a row's end then are.
+  bool has_mask = false;
+  /// The side that is 0 if the call lacks it. The others are then 1.
+  int addend = -1;
+  /// An element's result does not depend on the sums, so that a long row takes one pass. A CPU
+  /// is tuned for its having one row.
+  bool is_local = false;
+  /// To keep the build short, a CPU gives it only the general loops.
+  bool is_rare = false;
   /// An x whose terms are all 0 beside an `other` of 0, if there is one. A CPU fills the lanes past
   /// a row's end with it, and otherwise has to mask their terms.
   double neutral_x = std::numeric_limits<double>::quiet_NaN();
 
+  NL_INLINE constexpr double absent(int side) const { return side == addend ? 0 : 1; }
   constexpr bool may_lack_other() const { return has_other && has_labels; }
   /// Throws unless the call has the inputs that the op reads.
   void check(const RowCall& call) const {
     require(has_other == bool(call.other) || may_lack_other(),
             "wrong number of inputs for this op");
-    require(has_labels || !call.labels, "this op takes no labels");
+    require(has_labels || !(call.labels || call.weights), "this op takes no labels");
+    for (int i = has_labels ? 0 : sides; i < kMaxSides; ++i) {
+      require(!call.sides[i], "too many inputs for this op");
+    }
   }
 };
 
@@ -48,15 +73,31 @@ struct RowTraits {
 
 namespace nonlin::NL_ISA {
 
-/// Without weights, `weight` is 1. An op with labels may get no `other`, which is then 0.
+/// An op with labels may get no `other`, which is then 0.
 template <class V>
 struct Element {
-  V x, other, weight;
+  V x, other, sides[kMaxSides];
+  /// For an op with a mask: false if no lane can be left out.
+  bool has_mask = true;
+
+  NL_INLINE MaskOf<V> is_left_out() const { return sides[0] == 0; }
+  NL_INLINE V masked(V value, V if_left_out) const {
+    return has_mask ? select(is_left_out(), if_left_out, value) : value;
+  }
+};
+
+/// A change of units for one row. At first it is none.
+template <class V>
+struct Frame {
+  V scale, shift;
+
+  NL_INLINE V of(V x) const { return fma(x, scale, -shift); }
 };
 
 template <class V>
 struct Totals {
   V max, sums[kMaxRowSums];
+  Frame<V> frame;
   /// The gradient for the row's value, over a mean's divisor.
   V dvalue;
   /// Without a label these are 0. For one that is out of range they are NaN.
@@ -67,19 +108,34 @@ struct Totals {
 template <class Op, class V>
 struct RowOpInfo {
   using Row = decltype(std::declval<Op>().finish(Totals<V>()));
+  static constexpr bool reframes =
+      requires(Op op, Frame<V> next) { op.reframe(Totals<V>(), next); };
+  /// What reduce() is told about the row.
+  using Known = std::conditional_t<reframes, Frame<V>, V>;
   static constexpr bool keeps =
-      !std::is_void_v<decltype(std::declval<Op>().reduce(Element<V>(), V(), nullptr))>;
+      !std::is_void_v<decltype(std::declval<Op>().reduce(Element<V>(), Known(), nullptr))>;
+  static constexpr bool has_place_sums =
+      requires(Op op, Row row) { op.place_terms(row, Element<V>(), nullptr); };
   static constexpr bool has_result = requires(Op op, Row row) { op.result(row, Element<V>()); };
   static constexpr bool has_value = requires(Row row) { row.value; };
 };
 
-/// Sets an element's terms, and returns what result() is to find as its x.
 template <class Op, class V>
-NL_INLINE V reduce_element(const Op& op, Element<V> e, V max, V* terms) {
-  if constexpr (RowOpInfo<Op, V>::keeps) {
-    return op.reduce(e, max, terms);
+NL_INLINE V key_of(const Op& op, Element<V> e) {
+  if constexpr (requires { op.key(e); }) {
+    return op.key(e);
   } else {
-    op.reduce(e, max, terms);
+    return e.x;
+  }
+}
+
+/// Sets an element's terms, and returns what result() is to find as its x.
+template <class Op, class V, class Known>
+NL_INLINE V reduce_element(const Op& op, Element<V> e, Known known, V* terms) {
+  if constexpr (RowOpInfo<Op, V>::keeps) {
+    return op.reduce(e, known, terms);
+  } else {
+    op.reduce(e, known, terms);
     return e.x;
   }
 }

@@ -34,12 +34,18 @@ struct LogSum {
   /// Returns e^t.
   static NL_INLINE V reduce(V t, V* terms) {
     V scaled = exp_nonpositive<kShift>(t);
-    terms[kMaxima] = select(t == 0, V(1), 0);
-    terms[kRest] = select(t == 0, 0, scaled);
+    set_terms(t == 0, scaled, terms);
     return scaled * kUnscale;
   }
+  static NL_INLINE void set_terms(MaskOf<V> is_maximum, V scaled, V* terms) {
+    terms[kMaxima] = select(is_maximum, V(1), 0);
+    terms[kRest] = select(is_maximum, 0, scaled);
+  }
   static NL_INLINE void rebase(V* sums, V drop) {
-    V lowered = fma(sums[kRest], kUnscale, sums[kMaxima]) * exp_nonpositive<kShift>(-drop);
+    rebase(sums, drop, exp_nonpositive<kShift>(-drop));
+  }
+  static NL_INLINE void rebase(V* sums, V drop, V scaled_decay) {
+    V lowered = fma(sums[kRest], kUnscale, sums[kMaxima]) * scaled_decay;
     sums[kRest] = select(drop == 0, sums[kRest], lowered);
     sums[kMaxima] = select(drop == 0, sums[kMaxima], 0);
   }

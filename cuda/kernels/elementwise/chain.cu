@@ -14,6 +14,7 @@ template <class T>
 struct Step {
   int index;
   Pass pass;
+  bool rounds;
   /// The op's struct, which the host has made.
   T op[18];
   T flush_below;
@@ -40,7 +41,8 @@ NL_DEVICE void apply(const Step<T>& step, const T (&operands)[kMaxOperands][kEac
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       const auto operand = [&](int which) { return V::of(operands[which][i]); };
-      results[i] = scalar::evaluate<C::pass, V>(op, operand).r[0];
+      if constexpr (C::pass != Pass::partials)
+        results[i] = scalar::evaluate<C::pass, V>(op, operand).r[0];
     }
   });
 }
@@ -84,8 +86,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 4)
     apply(step, values, results);
     for (T& result : results) {
       using V = Vec<T>;
-      result =
-          rounded_to(chain.dtype, scalar::flushed(V::of(result), V::of(step.flush_below)).r[0]);
+      result = scalar::flushed(V::of(result), V::of(step.flush_below)).r[0];
+      if (step.rounds) result = rounded_to(chain.dtype, result);
     }
     if (!step.out.data) continue;
 #pragma unroll
@@ -100,6 +102,7 @@ template <class T>
 void prepare(Step<T>& step, const Link& link) {
   step.index = link.kernel.op.index;
   step.pass = link.kernel.pass;
+  step.rounds = link.kernel.rounds;
   step.flush_below = T(link.kernel.op.params.flush_below);
   with_op<Vec<T>>(step.index, step.pass, [&]<class C>(C) {
     static_assert(sizeof(typename C::Op) <= sizeof step.op);

@@ -15,7 +15,7 @@ struct DenseRun {
   int64_t packs;
 };
 
-/// Second derivatives are rare, and have no such kernels.
+/// Passes with three operands have no such kernels.
 template <class S>
 void launch_dense(const Queue& queue, const Kernel& kernel, const DenseRun& run);
 

@@ -4,6 +4,7 @@
 
 #include "cuda/kernels/elementwise/chain.h"
 #include "cuda/kernels/elementwise/dense.h"
+#include "cuda/kernels/elementwise/partials.h"
 #include "cuda/operations.h"
 #include "cuda/staged.h"
 
@@ -29,7 +30,7 @@ int64_t run_dense_part(const Queue& queue, const Link& link, const ArrayView& ou
   };
   const int width = kPackBytes / item_size(out.dtype);
   const bool is_small_and_ragged = out.size() % width != 0 && out.size() < kMinToSplit;
-  if (is_second(link.kernel.pass) || is_small_and_ragged || !has_packs(out)) return 0;
+  if (operand_count(link.kernel.pass) > 2 || is_small_and_ragged || !has_packs(out)) return 0;
 
   DenseRun run{{}, {}, out.data, out.size() / width};
   for (int which = 0; which < 2; ++which) {
@@ -97,12 +98,17 @@ void elementwise_with_ends(const Queue& queue, std::vector<Link> links) {
 
   std::list<Output> outputs;
   for (Link& link : links) {
-    if (link.out)
-      link.out =
-          outputs.emplace_back(queue, layouts.emplace_back(*link.out, out.shape, order)).view();
+    for (OptionalView* view : {&link.out, &link.second_out}) {
+      if (*view)
+        *view = outputs.emplace_back(queue, layouts.emplace_back(**view, out.shape, order)).view();
+    }
   }
-  const int64_t done = links.size() == 1 ? run_dense_part(queue, links[0], *links[0].out) : 0;
-  if (done < out.size()) launch_chain(queue, links, done);
+  if (links[0].kernel.pass == Pass::partials) {
+    launch_partials(queue, links[0]);
+  } else {
+    const int64_t done = links.size() == 1 ? run_dense_part(queue, links[0], *links[0].out) : 0;
+    if (done < out.size()) launch_chain(queue, links, done);
+  }
   for (const Output& output : outputs) output.commit();
 }
 

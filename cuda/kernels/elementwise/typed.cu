@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(S) == 8 ? 2 : 4)
 template <class S>
 void launch_dense(const Queue& queue, const Kernel& kernel, const DenseRun& run) {
   with_op<Vec<Compute<S>>>(kernel.op.index, kernel.pass, [&]<class C>(C) {
-    if constexpr (!is_second(C::pass)) {
+    if constexpr (operand_count(C::pass) < 3) {
       queue.launch(dense_pass<typename C::Op, C::pass, C::operands, S>,
                    grid_for(run.packs, kDensePacks),
                    scalar::make_op<typename C::Op>(kernel.op.params), run,

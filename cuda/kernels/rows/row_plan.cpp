@@ -20,12 +20,15 @@ constexpr int kMaxPieces = 1024;
 }  // namespace
 
 RowPlan::RowPlan(const Queue& queue, int row_rank, const ArrayView& x, const OptionalView& other,
-                 const OptionalView& out, DType compute) {
+                 const OptionalView& out, DType compute, std::span<const OptionalView> sides) {
   rows.count = x.size_of_axes(0, x.rank() - row_rank);
   rows.length = x.size_of_axes(x.rank() - row_rank, x.rank());
   rows.x = {x_.emplace(queue, x).view(), row_rank};
   if (other) rows.other = {other_.emplace(queue, *other).view(), row_rank};
   if (out) rows.out = {out_.emplace(queue, *out).view(), row_rank};
+  for (size_t i = 0; i < sides.size(); ++i) {
+    if (sides[i]) rows.sides[i] = {sides_[i].emplace(queue, *sides[i]).view(), row_rank};
+  }
   choose_access(compute);
 }
 
@@ -42,6 +45,11 @@ void RowPlan::choose_access(DType compute) {
     for (const Axis& axis : array->starts.axes.axes) {
       has_packs &= axis.length <= 1 || axis.stride % kPackBytes == 0;
     }
+  }
+  for (const RowArray& side : rows.sides) {
+    const DType own = side.starts.dtype;
+    if (!side.starts.data) continue;
+    is_typed &= side.along.count == 1 && (own == dtype || own == compute || own == DType::uint8);
   }
   access = !is_typed ? RowAccess::general : has_packs ? RowAccess::packs : RowAccess::typed;
 }
@@ -62,7 +70,7 @@ void RowPlan::choose_team(RowLimits limits) {
 
   const int64_t held = team * limits.items;
   fits = rows.length <= held;
-  const bool is_split = rows.length > kMaxUnsplit * held;
+  const bool is_split = limits.may_split && rows.length > kMaxUnsplit * held;
   rows.piece_length = is_split ? round_up(ceil_div(rows.length, kMaxPieces), held) : rows.length;
   rows.pieces = is_split ? int(ceil_div(rows.length, rows.piece_length)) : 1;
 }

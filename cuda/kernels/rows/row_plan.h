@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "core/rows.h"
 #include "cuda/staged.h"
 
 namespace nonlin::cuda {
@@ -24,7 +25,7 @@ enum class Stage { all, max, sums, result };
 
 /// The argument of a row kernel.
 struct Rows {
-  RowArray x, other, out;
+  RowArray x, other, out, sides[kMaxSides];
   int64_t count, length;
   /// The threads of a block that share a row: a power of two, or else whole warps.
   int team;
@@ -49,13 +50,15 @@ struct RowLimits {
   /// The elements that one can keep in registers.
   int items;
   int threads;
+  /// Whether several blocks may share a row.
+  bool may_split;
 };
 
 /// The arrays have one shape, whose last `row_rank` axes make a row.
 class RowPlan {
  public:
   RowPlan(const Queue& queue, int row_rank, const ArrayView& x, const OptionalView& other,
-          const OptionalView& out, DType compute);
+          const OptionalView& out, DType compute, std::span<const OptionalView> sides = {});
 
   Rows rows{};
   RowAccess access;
@@ -73,7 +76,7 @@ class RowPlan {
  private:
   void choose_access(DType compute);
 
-  std::optional<Input> x_, other_;
+  std::optional<Input> x_, other_, sides_[kMaxSides];
   std::optional<Output> out_;
 };
 

@@ -26,6 +26,16 @@ class TypedRow {
   NL_DEVICE Packed load(int64_t at) const { return Packed::load(start_ + at * step_); }
   NL_DEVICE void store(int64_t at, Packed pack) const { pack.store(start_ + at * step_); }
 
+  /// A side holds this type, the compute type or bytes.
+  static NL_DEVICE Compute<S> load_side(const RowArray& side, const char* start, int64_t at) {
+    const void* from = start + at * side.along.axes[0].stride;
+    if (side.starts.dtype == DType::uint8) return *static_cast<const uint8_t*>(from);
+    if (is_half && side.starts.dtype != DType::float32) {
+      return convert<Compute<S>>(*static_cast<const S*>(from));
+    }
+    return *static_cast<const Compute<S>*>(from);
+  }
+
  private:
   char* const start_;
   const int64_t step_;
@@ -45,6 +55,9 @@ class GeneralRow {
   }
   NL_DEVICE void store(int64_t at, Packed pack) const {
     store_as(start_ + array_.along.offset(at), array_.starts.dtype, pack.bits);
+  }
+  static NL_DEVICE T load_side(const RowArray& side, const char* start, int64_t at) {
+    return load_as<T>(start + side.along.offset(at), side.starts.dtype);
   }
 
  private:

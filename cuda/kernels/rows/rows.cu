@@ -45,7 +45,7 @@ void rows(const Queue& queue, const RowCall& call) {
   if (!call.check()) return;
   const DType compute = call.is_in_double() ? DType::float64 : DType::float32;
   const bool is_reduced = call.reduction != Reduction::none;
-  RowPlan plan(queue, call.row_rank, call.x, call.other, call.out, compute);
+  RowPlan plan(queue, call.row_rank, call.x, call.other, call.out, compute, call.sides);
 
   RowExtras extras;
   extras.ignore_index = call.ignore_index;

@@ -22,6 +22,8 @@ struct RowExtras {
   int64_t ignore_index = -1;
   /// Of `dvalues`.
   Divisor divisor = {1};
+  /// If given, each row's finish() goes here.
+  void* finished = nullptr;
 };
 
 /// Queues the kernels of the call's op, whose x is of the type S unless the access is general.

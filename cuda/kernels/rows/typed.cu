@@ -1,25 +1,32 @@
 // The kernels of every row op for one type, NL_STORAGE. The build compiles this once for each.
 #include <array>
 
-#include "cuda/kernels/rows/row_kernel.h"
-#include "ops/rows/list.h"
+#include "cuda/kernels/rows/place_sums.h"
 
 namespace nonlin::cuda {
 namespace {
 
 template <template <class> class Function, class S>
-void launch_op(const Queue& queue, const RowCall& call, RowPlan& plan, const RowExtras& extras) {
+void launch_op(const Queue& queue, const RowCall& call, RowPlan& plan, const RowExtras& given) {
   using V = Vec<std::conditional_t<kIsHalf<S>, scalar::HalfResult, S>>;
   using Op = Function<V>;
   Op::traits.check(call);
   const Op op = scalar::make_op<Op>(call.params);
-  if (plan.access == RowAccess::packs) {
-    launch_rows<V, TypedRow<S, kPackWidth<S>>>(queue, op, plan, extras);
-  } else if (plan.access == RowAccess::typed) {
-    launch_rows<V, TypedRow<S, 1>>(queue, op, plan, extras);
-  } else if constexpr (!kIsHalf<S>) {
-    launch_rows<V, GeneralRow<S>>(queue, op, plan, extras);
+  const auto launch = [&](const RowExtras& extras) {
+    if (plan.access == RowAccess::packs) {
+      launch_rows<V, TypedRow<S, kPackWidth<S>>>(queue, op, plan, extras);
+    } else if (plan.access == RowAccess::typed) {
+      launch_rows<V, TypedRow<S, 1>>(queue, op, plan, extras);
+    } else if constexpr (!kIsHalf<S>) {
+      launch_rows<V, GeneralRow<S>>(queue, op, plan, extras);
+    }
+  };
+  if constexpr (RowLaunch<Op, V>::has_place_sums) {
+    if (call.has_place_sums())
+      return launch_with_place_sums<V>(queue, op, call, plan, given, launch);
   }
+  require(!call.has_place_sums(), "this op has no such output");
+  launch(given);
 }
 
 }  // namespace

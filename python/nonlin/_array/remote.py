@@ -1,6 +1,7 @@
 """Arrays that the host cannot read: those on a GPU, and those of a graph that is being recorded."""
 
 from collections.abc import Sequence
+from types import EllipsisType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -17,6 +18,7 @@ class RemoteArray:
     """
 
     __slots__ = ("device", "layout", "owner")
+    __iter__ = None
 
     def __init__(self, layout: NDArray[Any], device: str, owner: object) -> None:
         self.layout, self.device, self.owner = layout, device, owner
@@ -63,6 +65,11 @@ class RemoteArray:
     @property
     def flags(self) -> Any:
         return self.layout.flags
+
+    def __getitem__(self, index: tuple[slice | EllipsisType | int | None, ...]) -> "RemoteArray":
+        """With an ellipsis among them, these give a view and read nothing."""
+        assert ... in index
+        return self._view(self.layout[index])
 
     def transpose(self, axes: Sequence[int] | None = None) -> "RemoteArray":
         return self._view(self.layout.transpose(axes))

@@ -3,7 +3,7 @@
 import math
 import operator
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import zip_longest
 from typing import Any
 
@@ -32,6 +32,17 @@ def broadcast_like(
         return array
     check_broadcast(function, name, array.shape, target_name, target)
     return broadcast_view(array, target)
+
+
+def spread(array: Array, axes: Collection[int], shape: Shape) -> Array:
+    """An array that has only these axes of a shape, broadcast along the others."""
+    index = (slice(None) if axis in axes else None for axis in range(len(shape)))
+    return broadcast_view(array[(*index, ...)], shape)
+
+
+def without_axes(array: Array, axes: Collection[int]) -> Array:
+    """The view at index 0 of these axes."""
+    return array[(*(0 if axis in axes else slice(None) for axis in range(array.ndim)), ...)]
 
 
 def broadcast_together(function: str, arrays: Mapping[str, Array]) -> Array:

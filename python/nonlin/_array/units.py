@@ -66,7 +66,7 @@ def _bare_sequence(subject: str, nested: Any) -> Any:
 def _refuse_mask(subject: str, value: Any) -> NoReturn:
     raise TypeError(
         f"{subject} is a masked array or holds one, whose mask would be lost; "
-        "expected a plain array, such as its filled()"
+        "expected a plain array, such as its filled(). Softmax and logsumexp take a mask as where="
     )
 
 

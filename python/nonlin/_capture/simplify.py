@@ -11,7 +11,7 @@ from nonlin import _core
 from nonlin._array import trees
 from nonlin._array.layouts import may_overlap, same_elements
 from nonlin._array.types import Array
-from nonlin._device.recording import Buffer, Step, buffer_of
+from nonlin._device.recording import Buffer, Step, buffer_of, is_array
 
 #: A step is not moved past more assignments, which would take quadratic time to check.
 _MAX_WRITES = 32
@@ -54,9 +54,11 @@ def _without(step: Step, unused: set[int]) -> Step:
 
 def _label_check(step: Step) -> Step:
     """A bad label raises even if its loss is not used."""
-    *op, x, _, _, _, _, reduction, _, labels, ignore_index = step.args
+    *op, x, _, _, _, _, reduction, _, labels, ignore_index, _, _ = step.args
     no_x = np.broadcast_to(np.zeros((), x.dtype), x.shape)
-    return replace(step, args=(*op, no_x, *[None] * 4, reduction, None, labels, ignore_index))
+    return replace(
+        step, args=(*op, no_x, *[None] * 4, reduction, None, labels, ignore_index, (), ())
+    )
 
 
 def fused(steps: list[Step], intermediate: Intermediate) -> list[Step]:
@@ -102,7 +104,8 @@ def _touched(step: Step, intermediate: Intermediate) -> list[Buffer | None]:
 
 def _links(step: Step) -> list[Any] | None:
     can_fuse = step.backend != "cudnn" and step.method == "elementwise" and len(step.writes) == 1
-    return list(step.args[0]) if can_fuse else None
+    # A pair of outputs belongs to partials, which take no chain.
+    return list(step.args[0]) if can_fuse and is_array(step.args[1][-1]) else None
 
 
 def _joined(producer: Step, consumer: Step) -> Step | None:
@@ -117,6 +120,7 @@ def _joined(producer: Step, consumer: Step) -> Step | None:
     if (
         (carried.shape, carried.dtype) != (out.shape, out.dtype)
         or any(is_carried(a) and not is_same_view(a, carried) for a in consumer.reads)
+        or any(is_carried(array) for _, operands in second[1:] for array in operands)
         or any(may_overlap(a, out) and not is_same_view(a, out) for a in producer.reads)
     ):
         return None

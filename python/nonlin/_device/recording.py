@@ -22,7 +22,7 @@ PACK_BYTES = 16
 #: For each method of Backend, which arguments hold what it writes.
 _OUTPUTS = {
     "elementwise": (1,),
-    "rows": (5, 6),
+    "rows": (5, 6, 13),
     "lrn": (9,),
     "bilinear": (2,),
     "bilinear_backward": (5,),
@@ -68,7 +68,7 @@ class Step:
 
     @property
     def has_labels(self) -> bool:
-        return self.method == "rows" and self.args[-2] is not None
+        return self.method == "rows" and self.args[10] is not None
 
     def _arrays(self, *, written: bool) -> list[Array]:
         outputs = _OUTPUTS[self.method]

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from nonlin._array.types import is_real_type
-from nonlin._ops.op import OUT
+from nonlin._ops.op import OUT, Op
 
 
-def out_name(name: str) -> str:
+def out_name(op: Op, name: str) -> str:
     """What the caller wrote, for a key of `outs`."""
-    return OUT if name == OUT else f"into[{name!r}]"
+    return OUT if name == OUT else f"{'into' if op.adds_to_outs else 'out'}[{name!r}]"
 
 
 def type_name(value: object) -> str:

@@ -25,7 +25,7 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
     for name, out in outs.items():
         if _is_jax(out):
             raise ValueError(
-                f"{function}: {out_name(name)} is a JAX array, which is read-only; "
+                f"{function}: {out_name(op, name)} is a JAX array, which is read-only; "
                 "expected none, or a NumPy array"
             )
     views = {name: _view(function, name, v) for name, v in values.items() if _is_jax(v)}

@@ -1,15 +1,14 @@
 """The bilinear tensor layer."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
-from nonlin._ops.activations.activation import Activation
-from nonlin._ops.activations.declaration import DECLARATIONS, Declaration
+from nonlin._ops.activations.activation import Activation, declaration_for
+from nonlin._ops.activations.declaration import Declaration
 from nonlin._ops.bilinear_ops import NAMES, Backward, Forward
 from nonlin._ops.dispatch import apply, call
+from nonlin._ops.gradients import needed, outs_by_name
 from nonlin._ops.layer import Layer
-from nonlin._ops.op import Values
-from nonlin._runtime.arguments import choice
 
 
 class BilinearGradients(NamedTuple):
@@ -75,49 +74,19 @@ class Bilinear(Layer):
         values = _layer_values(x1, x2, weight, bias) | {"dy": dy}
         if y is not None and chosen and chosen.saves == "y":
             values["y"] = y
-        needed = tuple(name for name in _needed(function, need) if name in values)
+        need = needed(function, need, NAMES, values)
         gradients = call(
-            Backward(function, chosen, needed), values, _checked_into(function, into, needed)
+            Backward(function, chosen, need), values, outs_by_name(function, "into", into, need)
         )
         return BilinearGradients(*map(gradients.get, NAMES))
 
 
+def _activation(function: str, activation: object) -> Declaration | None:
+    return None if activation is None else declaration_for(function, activation)
+
+
 def _layer_values(x1: object, x2: object, weight: object, bias: object) -> dict[str, object]:
     return {"x1": x1, "x2": x2, "weight": weight} | ({} if bias is None else {"bias": bias})
-
-
-def _activation(function: str, activation: object) -> Declaration | None:
-    if activation is None:
-        return None
-    if isinstance(activation, Activation):
-        return activation._declaration
-    expected = "expected a nonlin activation, or a name in nonlin.ACTIVATIONS"
-    if not isinstance(activation, str):
-        raise TypeError(f"{function}: activation is {activation!r}; {expected}")
-    if found := DECLARATIONS.get("swish" if activation == "silu" else activation):
-        return found
-    raise ValueError(f"{function}: activation is {activation!r}; {expected}")
-
-
-def _needed(function: str, need: object) -> list[str]:
-    if not isinstance(need, Iterable):
-        raise TypeError(f"{function}: need is {need!r}; expected a collection of names")
-    names = [need] if isinstance(need, str) else need
-    return sorted({choice(function, "a name in need", name, NAMES) for name in names})
-
-
-def _checked_into(function: str, into: object, needed: Collection[str]) -> Values:
-    if into is None:
-        return {}
-    if not isinstance(into, Mapping):
-        raise TypeError(f"{function}: into is a {type(into).__name__}; expected a dict of arrays")
-    for name in into:
-        if name not in needed:
-            raise ValueError(
-                f"{function}: into has the key {name!r}; "
-                f"expected only gradients that are computed: {sorted(needed)}"
-            )
-    return into
 
 
 bilinear = Bilinear(

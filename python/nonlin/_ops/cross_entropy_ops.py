@@ -14,7 +14,7 @@ from nonlin._array.shapes import Shape, broadcast_like
 from nonlin._array.types import FLOAT64, Array, DType, compute_type, result_type, rounded_number
 from nonlin._device.device import Device
 from nonlin._device.dlpack import bfloat16
-from nonlin._ops import rows, softmax
+from nonlin._ops import rows, softmax, softmax_ops
 from nonlin._ops.arithmetic import Binary, Scale, multiply
 from nonlin._ops.dispatch import apply
 from nonlin._ops.moves import Reshape
@@ -140,7 +140,7 @@ class Forward(Loss):
         return gradients
 
     def _target_gradient(self, dloss: Any, saved: Values) -> Any:
-        log_softmax = softmax.Forward(self.function, "log", self.axis, False, False)
+        log_softmax = softmax_ops.Forward(self.function, "log", self.axis, False, False)
         gradient = apply(log_softmax, {"x": saved["logits"]})
         shape = tuple(gradient.shape)
         axis = self.axis % len(shape)
@@ -207,7 +207,7 @@ class _Call:
         self._function = function = op.function
         self._logits = device.array(function, "logits", values["logits"])
         self._dtype = result_type(self._logits)
-        self._loss_type = _named_type(function, op.dtype) if op.dtype else self._dtype
+        self._loss_type = named_type(function, op.dtype) if op.dtype else self._dtype
         self._compute_type = FLOAT64 if op.dtype == "float64" else compute_type(self._dtype)
         shape = self._logits.shape
         self._axis = checked_axis(function, op.axis, len(shape))
@@ -290,5 +290,5 @@ class _Call:
         return target
 
 
-def _named_type(function: str, name: str) -> DType:
+def named_type(function: str, name: str) -> DType:
     return bfloat16(function) if name == "bfloat16" else np.dtype(name)

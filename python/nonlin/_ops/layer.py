@@ -12,6 +12,7 @@ from nonlin._runtime.names import known_signature, refuse_unknown
 
 #: As a result's annotation. tools/write_stub.py takes a plain Any for an array.
 Loss = Annotated[Any, "a NumPy scalar once it is reduced"]
+Varied = Annotated[Any, "a scalar, an array or a pair, as the options say"]
 
 
 class Layer:

@@ -150,5 +150,20 @@ class Gradient(Underived):
     def formula(self, xp: Any, values: Values) -> Values: ...
 
 
+def given(**values: Any) -> dict[str, Any]:
+    """Those that are not None."""
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def refuse_gradient(op: Op, need: Collection[str], *names: str) -> None:
+    """For `saves`, where these values are constants."""
+    for name in names:
+        if name in need:
+            raise ValueError(
+                f"{op.function}: {name} requires a gradient, which it does not get; "
+                "expected its detach()"
+            )
+
+
 def first_order_only(op: Op) -> NotImplementedError:
     return NotImplementedError(f"{op.function} has no derivative: gradients are first order")

@@ -1,4 +1,4 @@
-"""The short path for small calls, whose time would otherwise all be Python's.
+"""The short path, for calls whose time would otherwise be largely Python's.
 
 A `planned` function counts its calls by their key: the arrays' types and layouts, the other
 arguments' values, and the settings. Once a key is common, one call is observed. If all that it did
@@ -28,6 +28,9 @@ Finish = Callable[..., Any]
 
 class Kind:
     """What a plan needs to know about a kind of array. This class is for NumPy's."""
+
+    #: Whether a call that is long enough to release the GIL may have a plan too.
+    plans_long_calls = True
 
     def array_of(self, operand: Any) -> Any:
         return operand
@@ -81,13 +84,14 @@ def _observe(
         returned = function(*given[:by_position], **by_name)
     finally:
         observed.reset(token)
-    # A plan keeps the GIL, and does not check `out` for overlaps.
-    if len(runs) != 1 or runs[0].outs or _core.gil_releases() != releases:
+    is_long = _core.gil_releases() != releases
+    # A plan does not check `out` for overlaps.
+    if len(runs) != 1 or runs[0].outs or (is_long and not runs[0].kind.plans_long_calls):
         return returned, None
-    return returned, _plan(runs[0], operands, returned)
+    return returned, _plan(runs[0], operands, returned, is_long)
 
 
-def _plan(run: Run, operands: list[Any], returned: Any) -> tuple[Any, ...] | None:
+def _plan(run: Run, operands: list[Any], returned: Any, is_long: bool) -> tuple[Any, ...] | None:
     numbers = {id(operand): number for number, operand in enumerate(operands)}
     places = {name: numbers[id(v)] for name, v in run.values.items() if id(v) in numbers}
     others = [value for name, value in run.values.items() if name not in places]
@@ -109,11 +113,13 @@ def _plan(run: Run, operands: list[Any], returned: Any) -> tuple[Any, ...] | Non
         finish: Finish | None = _by_name(parts)
     elif len(results) == 1 and returned is next(iter(run.results.values())):
         (finish,) = parts.values()
+    elif isinstance(returned, tuple) and (names := _names_of(returned, run.results)):
+        finish = _in_order(type(returned), names, _by_name(parts))
     else:
         return None
     allocators = [run.kind.allocator(a.layout, run.results[n]) for n, a in results.items()]
     # The steps hold the arrays that Python numbers became.
-    return graph and (graph, allocators, finish, recording.steps)
+    return graph and (graph, allocators, finish, is_long, recording.steps)
 
 
 def _graph(recording: Recording, arrays: list[Array]) -> _core.Graph | None:
@@ -137,3 +143,15 @@ def _by_name(parts: dict[str, Finish | None]) -> Finish:
         }
 
     return finish
+
+
+def _names_of(returned: tuple[Any, ...], results: Values) -> list[str]:
+    """For each item its result's name, which is "" for None. Empty if an item is anything else."""
+    names = {id(None): ""} | {id(result): name for name, result in results.items()}
+    found = [names[id(item)] for item in returned if id(item) in names]
+    return found if len(found) == len(returned) else []
+
+
+def _in_order(kind: type, names: list[str], by_name: Finish) -> Finish:
+    make = getattr(kind, "_make", kind)
+    return lambda *given: make(map(by_name(*given).get, names))

@@ -4,10 +4,13 @@ import functools
 from collections.abc import Sequence
 
 from nonlin._array.axes import outermost_first
+from nonlin._array.layouts import broadcast_view, may_overlap
+from nonlin._array.shapes import Shape, broadcast_like
 from nonlin._array.types import Array, DType
 from nonlin._core import Backend
 from nonlin._device.device import Device
 from nonlin._device.outputs import result_array, unaliased_or_same
+from nonlin._ops.op import Values
 
 
 def run(
@@ -25,20 +28,23 @@ def run(
     weights: Array | None = None,
     labels: Array | None = None,
     ignore_index: int = -1,
+    sides: tuple[Array | None, ...] = (),
+    place_sums: tuple[Array | None, ...] = (),
 ) -> None:
     """Run a struct of cpp/ops/rows/list.h, with these axes of x as a row.
 
     cpp/core/rows.h describes the arrays. One with an element for each row has x's other axes, and
-    `weights` has the row's axes, in x's order.
+    one with an element for each place has the row's axes, in x's order.
     """
     if orders := _orders(x.strides, axes):
         whole, across, along = orders
         x, other, out = x.transpose(whole), _ordered(other, whole), _ordered(out, whole)
         values, dvalues, labels = (_ordered(a, across) for a in (values, dvalues, labels))
-        weights = _ordered(weights, along)
+        weights, sides = _ordered(weights, along), tuple(_ordered(a, whole) for a in sides)
+        place_sums = tuple(_ordered(a, along) for a in place_sums)
     backend.rows(
         struct, params, len(axes), x, other, out,
-        values, dvalues, reduction, weights, labels, ignore_index,
+        values, dvalues, reduction, weights, labels, ignore_index, sides, place_sums,
     )  # fmt: skip
 
 
@@ -65,11 +71,34 @@ def mapped(
     inputs: Sequence[Array],
     dtype: DType,
     out: object = None,
+    sides: tuple[Array | None, ...] = (),
 ) -> Array:
     """For a struct that maps x, or x and another array of its shape, to one result like x."""
     backend = device.backend(function)
     result = result_array(device, function, out, inputs[0], dtype)
     if out is not None:
         inputs = [unaliased_or_same(device, array, result) for array in inputs]
-    run(backend, struct, params, axes, inputs[0], inputs[1] if inputs[1:] else None, result)
+        sides = tuple(
+            None if side is None else unaliased_side(device, side, result) for side in sides
+        )
+    other = inputs[1] if inputs[1:] else None
+    run(backend, struct, params, axes, inputs[0], other, result, sides=sides)
     return result
+
+
+def unaliased_side(device: Device, side: Array, out: Array) -> Array:
+    """A copy, if one is needed, has none of the axes along which the side is broadcast."""
+    if not may_overlap(side, out):
+        return side
+    compact = side[(*(slice(None if stride else 1) for stride in side.strides), ...)]
+    return broadcast_view(device.copy(compact), side.shape)
+
+
+def mask(device: Device, function: str, values: Values, name: str, shape: Shape) -> Array | None:
+    """The value `where` as a side, for the array of this name and shape."""
+    if "where" not in values:
+        return None
+    where = device.array(function, "where", values["where"])
+    if where.dtype != bool and where.size:  # An empty list has no type.
+        raise TypeError(f"{function}: where has dtype {where.dtype}; expected booleans")
+    return broadcast_like(function, "where", where, name, shape)

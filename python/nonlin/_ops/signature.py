@@ -1,6 +1,6 @@
 """Which axes of an op's arguments and results correspond."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nonlin._array.shapes import Shape
@@ -29,6 +29,10 @@ class Signature:
     indices: tuple[str, ...] = ()
     #: For a result whose type does not follow from the arguments', the name of that type.
     types: Mapping[str, str] = field(default_factory=dict)
+    #: The results that have the type of the argument that they are `like`, whatever the others'.
+    own_types: tuple[str, ...] = ()
+    #: For an axis of length 1 that stands in the place of a reduced one, that one.
+    collapsed: Mapping[int, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.arguments = {
@@ -43,6 +47,27 @@ def same_shape(shapes: Shapes, results: Iterable[str], reduced: Iterable[int] = 
     names = sorted(shapes, key=lambda name: name not in ("x", "y"))
     axes = tuple(range(max(map(len, shapes.values()))))
     like = dict.fromkeys(results, names[0]) if names[0] in ("x", "y") or not names[1:] else {}
-    return Signature(
-        shapes, dict.fromkeys(names, axes), dict.fromkeys(results, axes), tuple(reduced), like
-    )
+    arguments, results = dict.fromkeys(names, axes), dict.fromkeys(results, axes)
+    return Signature(shapes, arguments, results, tuple(reduced), like, untyped=("where",))
+
+
+def broadcast_axes(shapes: Shapes, names: Sequence[str]) -> tuple[Axes, dict[str, Axes]]:
+    """The axes of the shape that these broadcast to, which are the even numbers, and each one's.
+
+    Where one is stretched it has the next odd number, so that its gradient is a sum over that axis.
+    """
+    rank = max(len(shapes[name]) for name in names)
+    # Comparing a symbolic length would add a guard, and none is ever 1.
+    is_one = {
+        name: {
+            2 * i: isinstance(n, int) and n == 1
+            for i, n in enumerate(shapes[name], rank - len(shapes[name]))
+        }
+        for name in names
+    }
+    long = {axis for ones in is_one.values() for axis, one in ones.items() if not one}
+    own = {
+        name: tuple(axis + (one and axis in long) for axis, one in ones.items())
+        for name, ones in is_one.items()
+    }
+    return tuple(range(0, 2 * rank, 2)), own

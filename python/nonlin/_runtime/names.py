@@ -16,6 +16,7 @@ _OURS = {
     "ignore_class": "ignore_index", "ignore_label": "ignore_index", "smoothing": "label_smoothing",
     "size_average": "reduction", "reduce": "reduction",
     "bias": "k", "n": "size", "local_size": "size", "norm_region": "mode", "act": "activation",
+    "epsilon": "eps", "gamma": "weight", "normalized_shape": "axis",
 }  # fmt: skip
 
 #: Those that take more than another name: our argument or function that it is for, and the advice.

@@ -1,4 +1,4 @@
-"""What autocast does to the input of a function that PyTorch runs in float32."""
+"""What autocast does to a function's input, where PyTorch has a rule for it."""
 
 import torch
 
@@ -11,3 +11,12 @@ def widened(x: torch.Tensor, *, on: tuple[str, ...]) -> torch.Tensor:
         return x
     device = x.device.type
     return x.float() if device in on and torch.is_autocast_enabled(device) else x
+
+
+def narrowed(*tensors: torch.Tensor) -> list[torch.Tensor]:
+    """For a function that runs in autocast's own type."""
+    device = tensors[0].device.type
+    if not torch.is_autocast_enabled(device):
+        return list(tensors)
+    dtype = torch.get_autocast_dtype(device)
+    return [tensor if tensor.dtype is torch.float64 else tensor.to(dtype) for tensor in tensors]

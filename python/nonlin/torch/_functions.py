@@ -20,8 +20,8 @@ __all__ = [
     "bilinear", "celu", "celu_", "cross_entropy", "elu", "elu_", "gelu", "hardshrink",
     "hardsigmoid", "hardswish", "hardtanh", "hardtanh_", "leaky_relu", "leaky_relu_",
     "local_response_norm", "log_softmax", "logsigmoid", "mish", "relu", "relu6", "relu_", "selu",
-    "selu_", "sigmoid", "silu", "softmax", "softplus", "softshrink", "softsign", "tanh",
-    "tanhshrink", "threshold", "threshold_",
+    "selu_", "sigmoid", "silu", "softmax", "softmin", "softplus", "softshrink", "softsign",
+    "tanh", "tanhshrink", "threshold", "threshold_",
 ]  # fmt: skip
 
 #: PyTorch's default. It is there to prevent an overflow, which our softplus does not have.
@@ -213,6 +213,13 @@ def softmax(
     return _along_rows(nl.softmax, input, dim, _stacklevel, dtype)
 
 
+def softmin(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
+) -> Tensor:
+    """softmax(-x)."""
+    return _along_rows(nl.softmax, input, dim, _stacklevel, dtype, -1.0)
+
+
 def log_softmax(
     input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -221,18 +228,23 @@ def log_softmax(
 
 
 def _along_rows(
-    layer: Softmax, input: Tensor, dim: int | None, stacklevel: int, dtype: torch.dtype | None
+    layer: Softmax,
+    input: Tensor,
+    dim: int | None,
+    stacklevel: int,
+    dtype: torch.dtype | None,
+    scale: float = 1.0,
 ) -> Tensor:
-    if dim is not None and dtype is None and getattr(input, "dtype", None) in _WIDE:
+    if scale == 1 and dim is not None and dtype is None and getattr(input, "dtype", None) in _WIDE:
         return layer(input, dim)
-    function = layer.__name__
+    function = layer.__name__ if scale == 1 else "softmin"
     x = _floating(function, input if dtype is None else input.to(dtype))
     if dim is None:
         warnings.warn(
             f"{function}: the implicit choice of dim is deprecated; give it", stacklevel=stacklevel
         )
         dim = 0 if x.ndim in (0, 1, 3) else 1
-    return layer(_autocast.widened(x, on=("cuda",)) if dtype is None else x, dim)
+    return layer(_autocast.widened(x, on=("cuda",)) if dtype is None else x, dim, scale=scale)
 
 
 def cross_entropy(

@@ -5,16 +5,18 @@
 from torch import Tensor, nn
 
 from nonlin.torch import _functions as F
+from nonlin.torch import _layers
 
-#: Those that `swap` puts into a model. Programs rely on its taking no others.
-SWAPPED = [
-    "ELU", "GELU", "SELU", "Bilinear", "CrossEntropyLoss", "Hardshrink", "Hardsigmoid", "Hardswish",
-    "Hardtanh", "LeakyReLU", "LocalResponseNorm", "LogSigmoid", "LogSoftmax", "Mish", "ReLU",
-    "ReLU6", "SiLU", "Sigmoid", "Softmax", "Softmax2d", "Softplus", "Softshrink", "Softsign",
+__all__ = [
+    "CELU", "ELU", "GELU", "GLU", "SELU", "BCEWithLogitsLoss", "Bilinear", "CrossEntropyLoss",
+    "Hardshrink", "Hardsigmoid", "Hardswish", "Hardtanh", "LayerNorm", "LeakyReLU",
+    "LocalResponseNorm", "LogSigmoid", "LogSoftmax", "Mish", "PReLU", "RMSNorm", "ReLU", "ReLU6",
+    "SiLU", "Sigmoid", "Softmax", "Softmax2d", "Softmin", "Softplus", "Softshrink", "Softsign",
     "Tanh", "Tanhshrink", "Threshold",
 ]  # fmt: skip
-__all__ = ["CELU"]
-__all__ += SWAPPED
+#: Programs rely on `swap` leaving these alone, so a new module belongs here too.
+_NOT_SWAPPED = {"CELU", "GLU", "BCEWithLogitsLoss", "LayerNorm", "PReLU", "RMSNorm", "Softmin"}
+SWAPPED = [name for name in __all__ if name not in _NOT_SWAPPED]
 
 
 class ReLU(nn.ReLU):
@@ -159,3 +161,35 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
 class Bilinear(nn.Bilinear):
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
         return F.bilinear(input1, input2, self.weight, self.bias)
+
+
+class Softmin(nn.Softmin):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.softmin(input, self.dim, _stacklevel=6)
+
+
+class PReLU(nn.PReLU):
+    def forward(self, input: Tensor) -> Tensor:
+        return _layers.prelu(input, self.weight)
+
+
+class GLU(nn.GLU):
+    def forward(self, input: Tensor) -> Tensor:
+        return _layers.glu(input, self.dim)
+
+
+class LayerNorm(nn.LayerNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return _layers.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return _layers.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+
+
+class BCEWithLogitsLoss(nn.BCEWithLogitsLoss):
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return _layers.binary_cross_entropy_with_logits(
+            input, target, self.weight, reduction=self.reduction, pos_weight=self.pos_weight
+        )

@@ -316,6 +316,9 @@ results = [
     *nl.cross_entropy.value_and_grad(x, labels, weight=[1, 2, 3]),
     nl.bilinear(x, x, weight), nl.bilinear(x, x, 2 * weight),
     nl.bilinear(x, x, weight, activation="tanh"), *nl.bilinear.backward(1, x, x, weight)[:3],
+    nl.softmax(x, scale=2, where=x > 0), nl.rms_norm(x), *nl.layer_norm.backward(x, x, x[0], x[1]),
+    nl.logsumexp(x, 0, keepdims=True), nl.gated(x, x), nl.gated(x, x, "gelu"), nl.xlogy(x, x),
+    *nl.prelu.backward(x, x, x[:1]), *nl.sigmoid_cross_entropy.value_and_grad(x, x),
 ]
 names = [result.name for result in results]
 """

@@ -113,12 +113,12 @@ def test_one_graph_serves_every_batch_size():
 
 def test_every_module_compiles():
     arguments = {"Threshold": (0.1, 2.0), "Softmax": (1,), "LogSoftmax": (1,)}
-    arguments["LocalResponseNorm"] = (3,)
-    names = [n for n in nt.__all__ if n[0].isupper() and n not in ("Bilinear", "CrossEntropyLoss")]
-    modules = [getattr(nt, name)(*arguments.get(name, ())) for name in names]
+    arguments |= {"LocalResponseNorm": (3,), "LayerNorm": (4,), "RMSNorm": (4,), "Softmin": (1,)}
+    names = [n for n in nt.__all__ if n[0].isupper() and not n.endswith(("Bilinear", "Loss"))]
+    modules = [getattr(nt, name)(*arguments.get(name, ())).double() for name in names]
 
     def model(x):
-        return torch.stack([module(x) for module in modules])
+        return torch.cat([module(x) for module in modules], -1)
 
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert_compiles_alike(compiled, model, *leaves((2, 3, 4)))

@@ -56,8 +56,16 @@ CASES = [
     ("local_response_norm", "LocalResponseNorm", [X], {"size": 3}),
     ("local_response_norm", "LocalResponseNorm", [(*X, 2)], {"size": 2, "alpha": 1, "k": 2}),
     ("cross_entropy", "CrossEntropyLoss", [X, X], {"label_smoothing": 0.1, "reduction": "none"}),
+    ("softmin", "Softmin", [X], {"dim": 1}),
+    ("glu", "GLU", [X], {"dim": 1}),
+    ("prelu", None, [X, (4,)], {}),
+    ("prelu", None, [(5,), (1,)], {}),
+    ("layer_norm", None, [X], {"normalized_shape": [4, 5]}),
+    ("rms_norm", None, [X], {"normalized_shape": [5]}),
+    ("binary_cross_entropy_with_logits", "BCEWithLogitsLoss", [X, X], {"reduction": "none"}),
     ("bilinear", None, [(2, 3), (2, 4), (5, 3, 4), (5,)], {}),
 ]
+WITH_PARAMETERS = {"PReLU": 4, "LayerNorm": (4, 5), "RMSNorm": 5}
 cases = pytest.mark.parametrize(("name", "module", "shapes", "options"), CASES)
 in_place_cases = pytest.mark.parametrize(
     ("name", "module", "shapes", "options"),
@@ -77,8 +85,17 @@ def spread(shapes, dtype=torch.float64):
 
 def test_the_cases_cover_everything():
     assert {case[0] for case in CASES} == {name.rstrip("_") for name in FUNCTIONS}
-    assert {case[1] for case in CASES} - {None} == set(MODULES) - {"Bilinear", "Softmax2d"}
-    assert {name for name in vars(nt) if name[0] != "_"} == {*FUNCTIONS, *MODULES, "swap"}
+    assert {case[1] for case in CASES} - {None} == set(MODULES) - {
+        "Bilinear",
+        "Softmax2d",
+        *WITH_PARAMETERS,
+    }
+    assert {name for name in vars(nt) if name[0] != "_"} == {
+        *FUNCTIONS,
+        *MODULES,
+        "swap",
+        "logsumexp",
+    }
 
 
 @pytest.mark.parametrize("name", [n for n in FUNCTIONS if inspect.isfunction(getattr(F, n))])
@@ -117,6 +134,48 @@ def test_second_order(name, module, shapes, options):
     inputs = [tensor.requires_grad_() for tensor in spread(shapes)]
     for check in (gradcheck, gradgradcheck):
         assert check(lambda *a: getattr(nt, name)(*a, **options), inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize(("name", "size"), WITH_PARAMETERS.items())
+def test_modules_with_parameters(name, size):
+    ours, theirs = (getattr(library, name)(size).double() for library in (nt, nn))
+    for parameter in theirs.parameters():
+        parameter.data = normal(parameter.shape)[0]
+    ours.load_state_dict(theirs.state_dict())
+    (x,), found = leaves(X), []
+    for module in (ours, theirs):
+        y = module(x)
+        found.append((y, *torch.autograd.grad(y.square().sum(), [x, *module.parameters()])))
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("options", [{"dim": 1}, {"dim": (0, 2), "keepdim": True}])
+def test_logsumexp(options):
+    found, expected = (
+        with_gradients(lambda x, f=f: f(x, **options), spread([X]))
+        for f in (nt.logsumexp, torch.logsumexp)
+    )
+    torch.testing.assert_close(found, expected)
+    out = torch.empty(0).double()
+    assert nt.logsumexp(*spread([X]), **options, out=out) is out
+    torch.testing.assert_close(out, expected[0])
+
+
+def test_swap_leaves_the_later_modules():
+    later = nn.CELU(), nn.GLU(), nn.LayerNorm(2), nn.PReLU(), nn.RMSNorm(2), nn.Softmin(0)
+    assert nt.swap(nn.Sequential(*later, nn.BCEWithLogitsLoss())) == 0
+
+
+def test_a_norms_backward_leaves_dy_alone():
+    (x, r), (dy,) = leaves(X, X), normal(X)
+    (r + nt.rms_norm(x, [5])).backward(dy)
+    torch.testing.assert_close((dy, r.grad), (normal(X)[0],) * 2, rtol=0, atol=0)
+
+
+def test_second_derivatives_far_out_are_0():
+    x = torch.tensor([-800.0, 800.0], dtype=torch.float64)
+    assert not torch.autograd.functional.hessian(lambda x: nl.logaddexp(x[0], x[1]), x).any()
+    assert not torch.autograd.functional.hessian(nl.logsumexp, x * torch.inf).any()
 
 
 @in_place_cases

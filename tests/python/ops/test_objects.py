@@ -11,6 +11,8 @@ import pytest
 from arrays import activation_of, assert_same_bits, every_activation, every_case, normal
 
 LAYERS = ("softmax", "log_softmax", "softmax_passthrough", "cross_entropy", "lrn", "bilinear")
+LAYERS += ("gated", "prelu", "logaddexp", "xlogy", "sigmoid_cross_entropy")
+LAYERS += ("rms_norm", "layer_norm", "logsumexp")
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -18,7 +20,7 @@ def test_a_layer_is_documented_and_can_be_pickled(name):
     layer = getattr(nl, name)
     assert pickle.loads(pickle.dumps(layer)) is layer
     assert layer.__doc__.splitlines()[0] in pydoc.render_doc(layer)
-    assert next(iter(inspect.signature(layer).parameters)) in ("x", "x1", "logits")
+    assert next(iter(inspect.signature(layer).parameters)) in ("x", "x1", "a", "gate", "logits")
 
 
 def test_the_public_names():
@@ -26,7 +28,8 @@ def test_the_public_names():
     others |= {"Tensor", "from_dlpack", "backends", "use_backend", "BackendError", "SelectedRows"}
     others |= {"grad", "no_grad", "capture", "flush_subnormals", *LAYERS}
     public = {name for name in dir(nl) if not name.startswith("_")}
-    assert public - {"torch"} == {*nl.ACTIVATIONS, *others}  # It is there once it is imported.
+    # These two are there once they are imported.
+    assert public - {"special", "torch"} == {*nl.ACTIVATIONS, *others}
     assert nl.silu is nl.swish
     with pytest.raises(TypeError):
         nl.ACTIVATIONS["mine"] = nl.relu

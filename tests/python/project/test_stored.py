@@ -39,6 +39,10 @@ def test_objects_come_back_whole(release):
     gradients, step = loaded["gradients"], nl.capture(nl.tanh)
     assert type(gradients) is type(nl.bilinear.backward(1, [1], [1], [[[1]]]))
     assert (gradients.x1, gradients.x2, gradients.weight, gradients.bias) == (15, 10, 6, None)
+    for name, stored in loaded.get("more gradients", {}).items():
+        fresh = getattr(nl, name).backward(1.0, [2.0], [3.0])
+        assert type(stored) is type(fresh)
+        assert stored[0] == pytest.approx(fresh[0])
     step(np.ones(1))
     assert type(loaded["stats"]) is type(step.stats())
     assert loaded["stats"]._asdict() == dict(ops=2, kernels=1, peak_bytes=0, unplanned_bytes=64)

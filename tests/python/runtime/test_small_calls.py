@@ -56,6 +56,22 @@ def test_common_small_calls_run_little_python(kind):
         assert python_frames(call) < 12 < python_frames(lambda call=call: the_long_way(call))
 
 
+def test_threads_that_share_the_plan_of_a_long_call_keep_their_own_results():
+    def work(seed):
+        x, weight = normal((64, 1024), seed=seed), normal(1024, seed=seed)
+        call = lambda: nl.layer_norm.backward(x, x, weight)  # noqa: E731
+        expected = the_long_way(call)
+        for got in [call() for _ in range(3 * OFTEN)]:
+            assert (type(got), got.bias) == (type(expected), None)
+            assert_same_bits(got.x, expected.x)
+            assert_same_bits(got.weight, expected.weight)
+        return call
+
+    with ThreadPoolExecutor(4) as pool:
+        call, *_ = pool.map(work, range(4))
+    assert python_frames(call) < 12
+
+
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("layout", ["contiguous", "fortran", "spread"])

@@ -12,4 +12,13 @@ CALLS = {
     "cross_entropy": lambda x, labels, w: nl.cross_entropy.value_and_grad(x, labels),
     "lrn": lambda x, labels, w: [nl.lrn(x, alpha=1), nl.lrn.backward(x, x, alpha=1)],
     "bilinear": lambda x, labels, w: [nl.bilinear(x, x, w), *nl.bilinear.backward(1, x, x, w)[:3]],
+    "scale": lambda x, labels, w: [nl.softmax(x, scale=-2), nl.softmax.backward(x, y=x, scale=3)],
+    "norms": lambda x, labels, w: [nl.rms_norm(x), *nl.layer_norm.backward(x, x, x, x, axis=None)],
+    "logsumexp": lambda x, labels, w: [
+        *nl.logsumexp(x, 1, x, True, True),
+        nl.logsumexp.backward(1, x, 0),
+    ],
+    "gated": lambda x, labels, w: [nl.gated(x, x), *nl.gated.backward(x, x, x, "tanh")],
+    "prelu": lambda x, labels, w: [nl.prelu(x, 0.5), *nl.prelu.backward(x, x, 0.5)],
+    "binary loss": lambda x, labels, w: nl.sigmoid_cross_entropy.value_and_grad(x, x),
 }

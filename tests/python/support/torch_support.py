@@ -6,6 +6,7 @@ import torch
 
 LABELS = [2, -100, 0, 1]
 WEIGHTS = [0.5, 2.0, 1.0]
+KEPT = [True, False, True]
 LAYER = [(2, 2, 3), (2, 2, 2), (4, 3, 2), (4,)]
 
 
@@ -84,5 +85,35 @@ CALLS = {
             LAYER,
         ),
         "bilinear.backward": (nl.bilinear.backward, [(4,), *LAYER]),
+        "masked softmax": (lambda x: nl.softmax(x, scale=-2, where=_beside(x, KEPT)), [(2, 3)]),
+        "masked backward": (
+            lambda dy, y: nl.log_softmax.backward(dy, y=y, scale=3, where=_beside(y, KEPT)),
+            [(3,), (2, 3)],
+        ),
+        "rms_norm": (nl.rms_norm, [(2, 3), (3,)]),
+        "layer_norm": (lambda *a: nl.layer_norm(*a, axis=(0, 2)), [(2, 2, 3), (2, 3), (2, 3)]),
+        "layer_norm.backward": (nl.layer_norm.backward, [(3,), (2, 3), (3,), (3,)]),
+        "logsumexp": (
+            lambda a: nl.logsumexp(a, 1, keepdims=True, where=_beside(a, KEPT)),
+            [(2, 3)],
+        ),
+        "logsumexp with b": (lambda a: nl.logsumexp(a, 1, _beside(a, WEIGHTS)), [(2, 1)]),
+        "logsumexp.backward": (lambda ds, a: nl.logsumexp.backward(ds, a, 0), [(3,), (2, 3)]),
+        "gated": (nl.gated, [(2, 3), (2, 3)]),
+        "gated, elu": (lambda a, b: nl.gated(a, b, nl.elu.with_params(alpha=2)), [(2, 1), (3,)]),
+        "prelu": (nl.prelu, [(2, 3, 2), (3, 1)]),
+        "prelu.backward": (nl.prelu.backward, [(2, 3), (2, 3), (1,)]),
+        "logaddexp": (nl.logaddexp, [(2, 3), ()]),
+        "xlogy": (lambda x, y: nl.xlogy(x, y.exp()), [(3,), (2, 3)]),
+        "binary loss": (
+            lambda x, p: nl.sigmoid_cross_entropy(
+                x, p, weight=_beside(x, WEIGHTS), pos_weight=_beside(x, WEIGHTS)
+            ),
+            [(2, 3)] * 2,
+        ),
+        "binary losses": (
+            lambda x, p: nl.sigmoid_cross_entropy.value_and_grad(x, p, reduction="none"),
+            [(2, 3)] * 2,
+        ),
     }.items()
 }

@@ -24,7 +24,7 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
     arrays = {name: _checked(function, name, value) for name, value in values.items()}
     for name in outs:
         raise TypeError(
-            f"{function}: got {out_name(name)} in a call with a Dask array, whose results are "
+            f"{function}: got {out_name(op, name)} in a call with a Dask array, whose results are "
             "lazy; expected none, so use the result, or write it with dask.array.store"
         )
     _check_lengths_known(op, arrays)

@@ -37,13 +37,15 @@ class DaskBlocks:
         }
         # The blocks' shares of a sum must not be rounded to 16 bits. One wider argument sees to it.
         typed = [name for name in arrays if name not in signature.untyped]
-        widened = min(typed, key=lambda n: arrays[n].size) if any(summed.values()) else None
+        widened = [min(typed, key=lambda n: arrays[n].size)] if any(summed.values()) else []
+        if signature.own_types:
+            widened = [signature.like[name] for name in signature.own_types if summed[name]]
 
         pairs: list[Any] = []
         for name, array in arrays.items():
             pairs += _chunked(array, signature.arguments[name], chunks), signature.arguments[name]
         # Each block of this is a dict of all the results.
-        run = partial(_run, op, tuple(arrays), numbers, widened)
+        run = partial(_run, op, tuple(arrays), numbers, tuple(widened))
         packed = _blockwise(op.function, run, chunks, widest, pairs)
 
         results = {}
@@ -86,6 +88,7 @@ def _blockwise(token: str, function: Any, chunks: Chunks, dtype: DType, pairs: l
         tuple(sorted(chunks)),
         *pairs,
         token=token,
+        new_axes={axis: 1 for axis in chunks if all(axis not in own for own in pairs[1::2])},
         adjust_chunks=dict(sorted(chunks.items())),
         align_arrays=False,
         meta=np.empty((0,) * len(chunks), dtype),
@@ -93,12 +96,13 @@ def _blockwise(token: str, function: Any, chunks: Chunks, dtype: DType, pairs: l
 
 
 def _run(
-    op: Op, names: tuple[str, ...], numbers: Values, widened: str | None, *blocks: Any
+    op: Op, names: tuple[str, ...], numbers: Values, widened: tuple[str, ...], *blocks: Any
 ) -> dict[str, Array]:
     arrays = {n: real_array(op.function, n, block) for n, block in zip(names, blocks, strict=True)}
     values = {**numbers, **arrays}
-    if widened and result_type(values[widened]).itemsize == 2:
-        values[widened] = _cast(FLOAT32, values[widened])
+    for name in widened:
+        if name in arrays and result_type(arrays[name]).itemsize == 2:
+            values[name] = _cast(FLOAT32, arrays[name])
     return op.compute(HOST, values, {})
 
 

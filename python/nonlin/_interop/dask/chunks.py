@@ -22,7 +22,7 @@ def common_chunks(function: str, signature: Signature, arrays: Values, dtype: DT
     """
     lazy = [name for name in signature.arguments if isinstance(arrays.get(name), da.Array)]
     lazy.sort(key=lambda name: -arrays[name].size)
-    chunks: Chunks = {}
+    chunks: Chunks = dict.fromkeys(signature.collapsed, (1,))
     for name in (*lazy, *arrays):
         array = arrays[name]
         own = array.chunks if name in lazy else [(length,) for length in array.shape]

@@ -52,7 +52,7 @@ class Library(ABC):
         for name, out in outs.items():
             if self.owns(out):
                 raise TypeError(
-                    f"{function}: {out_name(name)} is a {type_name(out)}; "
+                    f"{function}: {out_name(op, name)} is a {type_name(out)}; "
                     "expected a NumPy array, or none"
                 )
         bare = {n: self.data(function, n, v) if self.owns(v) else v for n, v in values.items()}
@@ -63,6 +63,9 @@ class Library(ABC):
             if self.owns(values[name]) and len(self.labels(values[name])) == len(axes)
         }
         agreed = self._agreed(function, given)
+        for axis, reduced in signature.collapsed.items():
+            if reduced in agreed:
+                agreed.setdefault(axis, AxisLabels(agreed[reduced].name, None))
 
         results = dispatch.call(op, bare, outs)
         for name, axes in signature.results.items():

@@ -52,7 +52,7 @@ def _check(kind: type[Entries], op: Op, values: Values, outs: Values) -> None:
     function = op.function
     for name in outs:
         raise TypeError(
-            f"{function}: got {out_name(name)} in a call with a {kind.kind}; expected none, "
+            f"{function}: got {out_name(op, name)} in a call with a {kind.kind}; expected none, "
             "since a sparse result is always new"
         )
     first = next((name for name, value in values.items() if kind.takes(value)), None)

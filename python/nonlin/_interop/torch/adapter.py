@@ -124,7 +124,7 @@ def _is_negated(out: object) -> bool:
 
 def _check_writable(op: Op, name: str, out: object, *, by_torch: bool) -> None:
     """A breach of PyTorch's own rules is a RuntimeError, as it is there."""
-    subject = f"{op.function}: {out_name(name)}"
+    subject = f"{op.function}: {out_name(op, name)}"
     if not isinstance(out, torch.Tensor):
         if by_torch:
             raise TypeError(
@@ -146,7 +146,7 @@ def _check_writable(op: Op, name: str, out: object, *, by_torch: bool) -> None:
 
 def _check_fits(op: Op, name: str, out: torch.Tensor, result: torch.Tensor, traced: bool) -> None:
     """copy_() would convert, broadcast and move."""
-    subject = f"{op.function}: {out_name(name)}"
+    subject = f"{op.function}: {out_name(op, name)}"
     for error, what in ((TypeError, "dtype"), (ValueError, "shape"), (BackendError, "device")):
         if (found := getattr(out, what)) != (wanted := getattr(result, what)):
             raise error(f"{subject} has {what} {found}; expected the result's, {wanted}")

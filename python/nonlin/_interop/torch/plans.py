@@ -13,6 +13,9 @@ from nonlin._ops.plans import Kind
 
 
 class TorchKind(Kind):
+    #: Those follow PyTorch's number of threads, and take their results from a pool.
+    plans_long_calls = False
+
     def __init__(self, array_of: Callable[[torch.Tensor], Any]) -> None:
         self._array_of = array_of
 

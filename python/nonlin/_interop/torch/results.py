@@ -18,8 +18,13 @@ def empty_results(op: Op, values: Values, device: torch.device) -> list[torch.Te
     signature = op.signature({name: tuple(getattr(v, "shape", ())) for name, v in values.items()})
     dtype = result_type(*(t for name, t in tensors.items() if name not in signature.untyped))
     named = {name: getattr(torch, kind) for name, kind in signature.types.items()}
-    types = dict.fromkeys(op.results, dtype) | named
-    lengths: dict[int, int] = {}
+    own = {
+        name: result_type(tensors[signature.like[name]])
+        for name in signature.own_types
+        if signature.like[name] in tensors
+    }
+    types = dict.fromkeys(op.results, dtype) | named | own
+    lengths = dict.fromkeys(signature.collapsed, 1)
     for name, axes in signature.arguments.items():
         for axis, length in zip(reversed(axes), reversed(signature.shapes[name]), strict=False):
             # A length of 1 may be broadcast. Comparing a symbolic one would add a guard.

@@ -178,3 +178,15 @@ def declare(
         return DECLARED[name]
 
     return decorate
+
+
+def declaration_for(function: str, activation: object) -> Declaration:
+    """Of an `activation` argument, which may be a name."""
+    if isinstance(activation, Activation):
+        return activation._declaration
+    expected = "expected a nonlin activation, or a name in nonlin.ACTIVATIONS"
+    if not isinstance(activation, str):
+        raise TypeError(f"{function}: activation is {activation!r}; {expected}")
+    if found := DECLARATIONS.get("swish" if activation == "silu" else activation):
+        return found
+    raise ValueError(f"{function}: activation is {activation!r}; {expected}")

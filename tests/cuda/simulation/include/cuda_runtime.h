@@ -144,6 +144,17 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
 
 inline void __syncthreads(int line = __builtin_LINE()) { simulation::barrier(line); }
 
+inline int __syncthreads_or(int holds, int line = __builtin_LINE()) {
+  static bool in_any_thread;
+  in_any_thread = false;
+  simulation::barrier(line);
+  in_any_thread |= holds != 0;
+  simulation::barrier(line);
+  const bool found = in_any_thread;
+  simulation::barrier(line);
+  return found;
+}
+
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int distance) {
   uint64_t bits = 0;

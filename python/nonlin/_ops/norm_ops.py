@@ -1,0 +1,137 @@
+"""RMS norm, layer norm and their gradients, as ops."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from nonlin._array.axes import Axis, row_axes
+from nonlin._array.parameters import real_parameter
+from nonlin._array.shapes import broadcast_like, spread
+from nonlin._array.types import Array, compute_type, result_type
+from nonlin._device.device import Device
+from nonlin._device.outputs import unaliased, unaliased_or_same
+from nonlin._ops import rows
+from nonlin._ops.dispatch import call
+from nonlin._ops.gradients import gradient_arrays
+from nonlin._ops.op import OUT, Gradient, Op, Values
+from nonlin._ops.signature import Shapes, Signature
+
+_AFFINE = ("weight", "bias")
+
+
+@dataclass
+class Norm(Op):
+    function: str
+    #: Whether it takes the mean away, as a layer norm does.
+    is_centred: bool
+    eps: float
+    axis: Axis
+
+    def axes(self, rank: int) -> tuple[int, ...]:
+        return tuple(sorted(row_axes(self.function, self.axis, rank, coerce=False)))
+
+    def signature(self, shapes: Shapes) -> Signature:
+        whole = tuple(range(len(shapes["x"])))
+        along = self.axes(len(whole))
+        axes = {"x": whole, "weight": along, "bias": along, "dy": whole}
+        like = {name: "x" if name == OUT else name for name in self.results}
+        results = {name: axes[argument] for name, argument in like.items()}
+        return Signature(shapes, axes, results, along, like, own_types=self.results)
+
+    def _checked(self, device: Device, values: Values) -> tuple[dict[str, Array], list[float]]:
+        """The arrays, and the kernel's parameters."""
+        function = self.function
+        arrays = {name: device.array(function, name, value) for name, value in values.items()}
+        x = arrays["x"]
+        row_shape = tuple(x.shape[axis] for axis in self.axes(x.ndim))
+        for name in _AFFINE:
+            if name in arrays and arrays[name].shape != row_shape:
+                raise ValueError(
+                    f"{function}: {name} has shape {arrays[name].shape}; expected {row_shape}, "
+                    f"that of the normalized axes of x, whose shape is {x.shape}"
+                )
+        eps = real_parameter(function, "eps", self.eps, compute_type(result_type(x)))
+        if eps < 0:
+            raise ValueError(f"{function}: eps is {self.eps}; expected 0 or more")
+        return arrays, [eps, math.prod(row_shape), self.is_centred]
+
+    def _side(self, array: Array | None, x: Array) -> Array | None:
+        return None if array is None else spread(array, self.axes(x.ndim), x.shape)
+
+
+class Forward(Norm):
+    """Takes x, and perhaps weight and bias."""
+
+    stored_name = "norm.Forward"
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        arrays, params = self._checked(device, values)
+        x, out = arrays["x"], outs.get(OUT)
+        axes, sides = self.axes(x.ndim), tuple(self._side(arrays.get(n), x) for n in _AFFINE)
+        return {
+            OUT: rows.mapped(
+                device, self.function, "norm", params, axes, [x], result_type(x), out, sides
+            )
+        }
+
+    def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
+        return [name for name in values if name != "bias" or name in need]
+
+    def gradients(self, incoming: Values, saved: Values, need: Collection[str]) -> Values:
+        op = Backward(
+            f"{self.function}.backward", self.is_centred, self.eps, self.axis, tuple(need)
+        )
+        return call(op, {"dy": incoming[OUT], **saved}, {})
+
+
+@dataclass
+class Backward(Norm, Gradient):
+    """Takes dy and the forward's values."""
+
+    need: tuple[str, ...]
+    stored_name = "norm.Backward"
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        return tuple(self.need)
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        arrays, params = self._checked(device, values)
+        x, weight = arrays["x"], arrays.get("weight")
+        dy = broadcast_like(self.function, "dy", arrays["dy"], "x", x.shape)
+        backend = device.backend(self.function)
+        like = {name: (arrays[name], result_type(arrays[name])) for name in self.need}
+        results = gradient_arrays(device, self.function, like, outs)
+        for name in outs:
+            separate = unaliased_or_same if name == "x" else unaliased
+            x, dy = separate(device, x, results[name]), separate(device, dy, results[name])
+            weight = None if weight is None else unaliased(device, weight, results[name])
+        rows.run(
+            backend, "norm_backward", params, self.axes(x.ndim), x, dy, results.get("x"),
+            sides=(self._side(weight, x),), place_sums=tuple(map(results.get, _AFFINE)),
+        )  # fmt: skip
+        return results
+
+    def formula(self, xp: Any, values: Values) -> Values:
+        x, axes = values["x"], self.axes(values["x"].ndim)
+        others = tuple(axis for axis in range(x.ndim) if axis not in axes)
+
+        def mean(terms: Any) -> Any:
+            return xp.mean(terms, axis=axes, keepdims=True) if axes else terms
+
+        def centred(terms: Any) -> Any:
+            return terms - mean(terms) if self.is_centred else terms
+
+        # The second time takes away what the first mean has lost in rounding.
+        deviations, dy = centred(centred(x)), xp.broadcast_to(values["dy"], x.shape)
+        inverse = (mean(deviations * deviations) + float(self.eps)) ** -0.5
+        z, g = deviations * inverse, dy
+        if "weight" in values:
+            g = dy * values["weight"].reshape(
+                [n if a in axes else 1 for a, n in enumerate(x.shape)]
+            )
+        found = {"x": (centred(g) - z * mean(g * z)) * inverse}
+        for name, terms in zip(_AFFINE, (dy * z, dy), strict=True):
+            found[name] = xp.sum(terms, axis=others) if others else terms
+        return {name: found[name] for name in self.need}

@@ -1,0 +1,118 @@
+"""The norms, gates and reductions of torch.nn.functional, with their arguments and defaults."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+import nonlin as nl
+from nonlin._array.axes import checked_axis
+from nonlin._interop.torch import private
+from nonlin._ops.dispatch import apply
+from nonlin._ops.two_array_ops import Forward
+from nonlin.torch import _autocast
+from nonlin.torch._functions import _floating
+
+__all__ = [
+    "binary_cross_entropy_with_logits",
+    "glu",
+    "layer_norm",
+    "logsumexp",
+    "prelu",
+    "rms_norm",
+]
+
+
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """x if x >= 0, else weight * x, with one weight or one for each channel on axis 1."""
+    x, slope = _autocast.narrowed(_floating("prelu", input), _floating("prelu", weight, "weight"))
+    channels = x.shape[1] if x.ndim > 1 else 1
+    if slope.ndim > 1 or slope.numel() not in (1, channels):
+        raise ValueError(
+            f"prelu: weight has shape {tuple(slope.shape)}; expected (1,) or one for each "
+            f"channel, ({channels},)"
+        )
+    slope = slope.reshape([-1, *[1] * (x.ndim - 2)] if x.ndim else [])
+    return apply(Forward("prelu", "prelu", None, flush="gradients"), {"x": x, "slope": slope})
+
+
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    """The first half along `dim`, times the sigmoid of the second."""
+    length = _floating("glu", input).shape[checked_axis("glu", dim, input.ndim)]
+    if length % 2:
+        raise ValueError(f"glu: input has the length {length} along dim; expected an even one")
+    value, gate = input.split([length // 2] * 2, dim)
+    op = Forward("glu", "gated", nl.sigmoid._declaration, flush="all")
+    return apply(op, {"gate": gate, "value": value})
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axes."""
+    x = _autocast.widened(_floating("layer_norm", input), on=("cuda",))
+    return nl.layer_norm(
+        x, weight, bias, eps=eps, axis=_last_axes("layer_norm", x, normalized_shape)
+    )
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    """x / sqrt(mean(x^2) + eps) * weight, over the last axes. By default eps is the type's."""
+    x = _autocast.widened(_floating("rms_norm", input), on=("cuda",))
+    if eps is None:
+        eps = 2.0**-52 if x.dtype is torch.float64 else 2.0**-23
+    return nl.rms_norm(x, weight, eps=eps, axis=_last_axes("rms_norm", x, normalized_shape))
+
+
+def _last_axes(function: str, x: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
+    if not isinstance(shape, Sequence):
+        raise TypeError(
+            f"{function}: normalized_shape is {shape!r}; expected a sequence of lengths"
+        )
+    if not shape or x.shape[-len(shape) :] != tuple(shape):
+        raise ValueError(
+            f"{function}: normalized_shape is {tuple(shape)}; expected the last lengths of the "
+            f"input's shape, {tuple(x.shape)}"
+        )
+    return tuple(range(-len(shape), 0))
+
+
+def logsumexp(
+    input: Tensor, dim: int | Sequence[int], keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """log(sum(exp(x))) along `dim`, as torch.logsumexp."""
+    x = _autocast.widened(_floating("logsumexp", input), on=("cuda",))
+    # To PyTorch's reductions, no axis means all.
+    result = nl.logsumexp(x, None if dim in ((), []) else dim, keepdims=keepdim)
+    return result if out is None else out.resize_(result.shape).copy_(result)
+
+
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    """Of logits and probabilities of one shape."""
+    logits = _floating("binary_cross_entropy_with_logits", input)
+    if size_average is not None or reduce is not None:
+        reduction = private.legacy_reduction(size_average, reduce)
+    return nl.sigmoid_cross_entropy(  # type: ignore[call-overload]
+        _autocast.widened(logits, on=("cpu", "cuda")),
+        target,
+        weight=weight,
+        pos_weight=pos_weight,
+        reduction=reduction,
+    )
