@@ -28,6 +28,12 @@ class Elements {
   /// `as` is this array's type, or for floats also float32 or float64. It rounds once.
   void copy_from(const void* buffer, DType as, int64_t first, int64_t count) const;
 
+  /// Whether `count` runs of `length` elements, one after the other, all lie in one place.
+  bool repeats(int64_t first, int64_t length, int64_t count) const {
+    return rank_ > 1 && shape_[0] == length && strides_[1] == 0 &&
+           first / length % shape_[1] + count <= shape_[1];
+  }
+
   /// `count` runs of `length` elements, whose numbers are `step` apart, and which are `pitch` apart
   /// in a buffer.
   struct Lines {

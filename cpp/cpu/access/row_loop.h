@@ -234,7 +234,16 @@ class RowLoop {
     tile.x = read(arrays_.x, kX);
     if (arrays_.other) tile.other = read(*arrays_.other, kOther);
     for (int i = 0; i < kMaxSides; ++i) {
-      if (arrays_.sides[i]) tile.sides[i] = {read(*arrays_.sides[i], kSides + i), false};
+      if (const std::optional<Elements>& side = arrays_.sides[i]) {
+        const int64_t first = layout_.index(origin.row, origin.along);
+        // As a mask of padding does, for all the queries of one sequence.
+        if (!tile.columns && tile.rows > 1 && side->repeats(first, tile.length, tile.rows)) {
+          side->copy_to(buffer(part, kSides + i), first, tile.length);
+          tile.sides[i] = {buffer(part, kSides + i), true};
+        } else {
+          tile.sides[i] = {read(*side, kSides + i), false};
+        }
+      }
       if (arrays_.shared_sides[i]) tile.sides[i] = {arrays_.shared_sides[i] + origin.along, true};
     }
     for (int i = 0; i < kPlaceSums; ++i) {

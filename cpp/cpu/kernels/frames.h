@@ -67,7 +67,8 @@ struct Frames {
                          : fitting >= 4 ? fitting / 4 * 4
                                         : fitting + !fitting;
     const int64_t distance = step * chunk.stride;
-    if (!chunk.columns) chunk.ahead = distance;
+    // Fetching ahead would push a long row out of that cache, which only main memory is worth.
+    if (!chunk.columns) chunk.ahead = distance <= 2 * kChunkElements || chunk.stream ? distance : 0;
     for (int64_t left = given.rows;;) {
       chunk.rows = left < step ? left : step;
       for (int turn = 0; does_sums; ++turn) {

@@ -55,8 +55,9 @@ NL_INLINE void run_in_batches(Function f, int64_t count, int64_t batch, Make mak
   }
 }
 
+/// Or in batches, if the stages cannot overlap.
 template <class Function, class Make>
-NL_INLINE void run_overlapped(Function f, int64_t count, Make make) {
+NL_INLINE void run_overlapped(Function f, int64_t count, int64_t batch, Make make) {
   using S = Stages<Function, decltype(make(0, 0))>;
   const auto& tile = make(0, 0).tile;
   if constexpr (Function::overlaps) {
@@ -82,7 +83,7 @@ NL_INLINE void run_overlapped(Function f, int64_t count, Make make) {
       return S::run_result(f, make(count - 1, 0));
     }
   }
-  run_in_batches(f, count, 1, make);
+  run_in_batches(f, count, batch, make);
 }
 
 /// Many short rows side by side, with little to compute: goes along memory through all the sweeps,
@@ -145,7 +146,7 @@ NL_INLINE void run_stages(Function f, const cpu::RowTile<T>& given) {
       tile.ahead = 0;
       if constexpr (Function::may_go_along_memory) run_along_memory(f, whole, sweep);
     } else {
-      run_overlapped(f, whole, sweep);
+      run_overlapped(f, whole, 1, sweep);
     }
     run_in_batches(f, whole * V::size < tile.rows, 1, [&](int64_t, int64_t) NL_LAMBDA {
       return Columns<T, true>{tile, whole * V::size, 0};
@@ -165,7 +166,8 @@ NL_INLINE void run_stages(Function f, const cpu::RowTile<T>& given) {
       return RowBundle<T, false, 0>{tile, whole * V::registers + i, slot * each};
     });
   } else {
-    run_overlapped(f, tile.rows, [&, each = room(V::size)](int64_t i, int64_t slot) NL_LAMBDA {
+    const int64_t each = room(V::size), batch = 1 + kBatchElements / (each + 1);
+    run_overlapped(f, tile.rows, batch, [&](int64_t i, int64_t slot) NL_LAMBDA {
       return SingleRow<T>{tile, i, slot * each};
     });
   }

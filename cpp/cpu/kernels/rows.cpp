@@ -118,7 +118,7 @@ struct RowStages {
         if (kIsCheap && kTraits.has_other) at.prefetch(tile.other + tile.ahead);
         if (tile.out && !tile.stream) at.prefetch(tile.out);
       }
-      if (Info::reframes && tile.out && !tile.stream) at.prefetch(tile.out);
+      if (Info::reframes && tile.ahead != 0 && tile.out && !tile.stream) at.prefetch(tile.out);
       V terms[kTraits.sums];
       V kept = reduce_element(op, element(sweep, at), about_row, terms);
       if (Info::keeps && tile.kept) kept.store(tile.kept + at.kept);
@@ -139,7 +139,7 @@ struct RowStages {
 
     NL_INLINE V value(auto at) {
       const RowTile<T>& tile = sweep.tile;
-      if constexpr (Info::reframes) {
+      if (Info::reframes && tile.ahead != 0) {
         at.prefetch(tile.x + tile.ahead);
         if (kTraits.has_other) at.prefetch(tile.other + tile.ahead);
       }

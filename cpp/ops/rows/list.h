@@ -23,6 +23,8 @@
   X("dense_cross_entropy", DenseCrossEntropy)                 \
   X("sigmoid_cross_entropy", SigmoidCrossEntropy)             \
   X("logsumexp", LogSumExp)                                   \
+  X("logsumexp_backward", LogSumExpBackward)                  \
+  X("masked_logsumexp", MaskedLogSumExp)                      \
   X("weighted_logsumexp", WeightedLogSumExp)                  \
   X("norm", Norm)                                             \
   X("norm_backward", NormBackward)                            \

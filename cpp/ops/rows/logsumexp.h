@@ -15,21 +15,54 @@ struct LogSumRow {
 
 template <class V>
 struct LogSumExp {
-  static constexpr RowTraits traits = {
-      .sums = 2, .needs_max = true, .sides = 1, .has_mask = true, .neutral_x = -V::infinity};
+  static constexpr RowTraits traits = {.sums = 2, .needs_max = true, .neutral_x = -V::infinity};
+  struct Row {
+    V value;
+  };
+
+  NL_INLINE void reduce(Element<V> e, V max, V* terms) const {
+    LogSum<V>::set_terms(e.x == max, exp_nonpositive<LogSum<V>::kShift>(e.x - max), terms);
+  }
+  NL_INLINE void rebase(V* sums, V drop) const { LogSum<V>::rebase(sums, drop); }
+  NL_INLINE Row finish(Totals<V> totals) const {
+    V others = LogSum<V>::sum_minus_one(totals.sums);
+    return {select(others == -1, -V::infinity, totals.max + log1p(others))};
+  }
+};
+
+template <class V>
+struct LogSumExpBackward {
+  static constexpr RowTraits traits = Softmax<V>::traits;
+
+  NL_INLINE V reduce(Element<V> e, V max, V* terms) const {
+    return terms[0] = exp_nonpositive(select(e.x == max, 0, e.x - max));
+  }
+  NL_INLINE void rebase(V* sums, V drop) const { sums[0] = sums[0] * exp_nonpositive(-drop); }
+  NL_INLINE V finish(Totals<V> totals) const {
+    return select(totals.sums[0] == 0, 0, totals.dvalue / totals.sums[0]);
+  }
+  NL_INLINE V result(V scale, Element<V> kept) const { return kept.x * scale; }
+};
+
+/// Both of them, with a mask.
+template <class V>
+struct MaskedLogSumExp : LogSumExp<V> {
+  static constexpr RowTraits traits = {.sums = 2,
+                                       .needs_max = true,
+                                       .sides = 1,
+                                       .has_mask = true,
+                                       .is_rare = true,
+                                       .neutral_x = -V::infinity};
 
   NL_INLINE V key(Element<V> e) const { return e.masked(e.x, -V::infinity); }
   NL_INLINE V reduce(Element<V> e, V max, V* terms) const {
-    V x = key(e), scaled = exp_nonpositive<LogSum<V>::kShift>(x - max);
-    LogSum<V>::set_terms(x == max, scaled, terms);
-    return select(x == max, 1, scaled * LogSum<V>::kUnscale);
+    e.x = key(e);
+    LogSumExp<V>::reduce(e, max, terms);
+    return fma(terms[LogSum<V>::kRest], LogSum<V>::kUnscale, terms[LogSum<V>::kMaxima]);
   }
-  NL_INLINE void rebase(V* sums, V drop) const { LogSum<V>::rebase(sums, drop); }
   NL_INLINE LogSumRow<V> finish(Totals<V> totals) const {
-    V others = LogSum<V>::sum_minus_one(totals.sums);
-    auto is_empty = others == -1;
-    return {select(is_empty, -V::infinity, totals.max + log1p(others)),
-            select(is_empty, 0, totals.dvalue / (1 + others))};
+    V sum = 1 + LogSum<V>::sum_minus_one(totals.sums);
+    return {LogSumExp<V>::finish(totals).value, select(sum == 0, 0, totals.dvalue / sum)};
   }
   NL_INLINE V result(LogSumRow<V> row, Element<V> kept) const {
     return kept.masked(kept.x * row.scale, 0);

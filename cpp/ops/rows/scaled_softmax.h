@@ -12,11 +12,14 @@ struct Temperature {
   V unit, rate;
   /// Below this difference the exponential is 0.
   V lowest;
+  /// False without a scale, and for one such as 1/8.
+  bool has_rate;
 
   NL_INLINE explicit Temperature(V scale) {
     unit = flip_sign(ldexp(V(1), min(split(scale).exponent - 1, 0)), scale);
     rate = scale / unit;
     lowest = -2048 / rate;
+    has_rate = any(rate > 1);
   }
   NL_INLINE V key(Element<V> e) const { return e.masked(e.x * unit, -V::infinity); }
   /// 2^kShift e^(rate difference), without the rounding of that product.
@@ -25,6 +28,7 @@ struct Temperature {
     if constexpr (V::has_exponent_instructions) {
       return flushed_exp<kShift>(exponential_of_product(difference, rate), difference * rate);
     } else {
+      if (!has_rate) return exp_nonpositive<kShift>(difference);
       Wide<V> t = exact_product(max(difference, lowest), rate);
       V rounded = exp_nonpositive<kShift>(t.high);
       return fma(rounded, t.low, rounded);

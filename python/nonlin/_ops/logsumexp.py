@@ -195,8 +195,12 @@ class _Call:
         return without_axes(array, self._axes) if self._keepdims else array
 
     def run(self, wanted: int, **arrays: Any) -> None:
-        is_plain = self._b is None and wanted != _SIGN
-        struct = "logsumexp" if is_plain else "weighted_logsumexp"
+        if self._b is not None or wanted == _SIGN:
+            struct = "weighted_logsumexp"
+        elif self._mask is not None:
+            struct = "masked_logsumexp"
+        else:
+            struct = "logsumexp_backward" if "out" in arrays else "logsumexp"
         rows.run(
             self._backend,
             struct,

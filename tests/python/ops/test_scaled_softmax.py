@@ -54,10 +54,17 @@ def random_mask(shape, seed=0):
 def test_every_kind_of_tile(shape, dtype):
     x, where = 5 * normal(shape, dtype), random_mask(shape)
     assert_right(x, -1.7)
+    assert_right(x, 0.5, where)
     assert_right(x, 3, random_mask((shape[1], *[1] * (len(shape) - 2))))
     where[0, : shape[1] // 2] = where[-1:, shape[1] // 3 :] = False
     x[~where] = np.random.default_rng(0).choice([NAN, INF, -INF, 1e30], (~where).sum())
     assert_right(x, 0.3, where)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(5, 40), (300, 130), (32, 1024), (70, 1024)])
+def test_a_mask_that_repeats_for_each_sequence(queries, keys):
+    x, where = normal((3, queries, keys)), random_mask((3, 1, keys))
+    assert_right(x.swapaxes(1, 2), 0.125, where.swapaxes(1, 2))
 
 
 @every_type

@@ -104,7 +104,7 @@ CALLS = {
         "prelu": (nl.prelu, [(2, 3, 2), (3, 1)]),
         "prelu.backward": (nl.prelu.backward, [(2, 3), (2, 3), (1,)]),
         "logaddexp": (nl.logaddexp, [(2, 3), ()]),
-        "xlogy": (lambda x, y: nl.xlogy(x, y.exp()), [(3,), (2, 3)]),
+        "xlogy": (lambda x, y: nl.xlogy(x, y * y + 1), [(3,), (2, 3)]),
         "binary loss": (
             lambda x, p: nl.sigmoid_cross_entropy(
                 x, p, weight=_beside(x, WEIGHTS), pos_weight=_beside(x, WEIGHTS)
