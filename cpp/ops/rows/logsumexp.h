@@ -7,13 +7,6 @@
 namespace nonlin::NL_ISA {
 
 template <class V>
-struct LogSumRow {
-  V value;
-  /// The gradient is scale exp(x - max).
-  V scale;
-};
-
-template <class V>
 struct LogSumExp {
   static constexpr RowTraits traits = {.sums = 2, .needs_max = true, .neutral_x = -V::infinity};
   struct Row {
@@ -32,10 +25,11 @@ struct LogSumExp {
 
 template <class V>
 struct LogSumExpBackward {
-  static constexpr RowTraits traits = Softmax<V>::traits;
+  static constexpr RowTraits traits = {
+      .sums = 1, .needs_max = true, .is_value_gradient = true, .neutral_x = -V::infinity};
 
   NL_INLINE V reduce(Element<V> e, V max, V* terms) const {
-    return terms[0] = exp_nonpositive(select(e.x == max, 0, e.x - max));
+    return terms[0] = select(e.x == max, 1, exp_nonpositive(e.x - max));
   }
   NL_INLINE void rebase(V* sums, V drop) const { sums[0] = sums[0] * exp_nonpositive(-drop); }
   NL_INLINE V finish(Totals<V> totals) const {
@@ -53,6 +47,9 @@ struct MaskedLogSumExp : LogSumExp<V> {
                                        .has_mask = true,
                                        .is_rare = true,
                                        .neutral_x = -V::infinity};
+  struct Row {
+    V value, scale;
+  };
 
   NL_INLINE V key(Element<V> e) const { return e.masked(e.x, -V::infinity); }
   NL_INLINE V reduce(Element<V> e, V max, V* terms) const {
@@ -60,13 +57,11 @@ struct MaskedLogSumExp : LogSumExp<V> {
     LogSumExp<V>::reduce(e, max, terms);
     return fma(terms[LogSum<V>::kRest], LogSum<V>::kUnscale, terms[LogSum<V>::kMaxima]);
   }
-  NL_INLINE LogSumRow<V> finish(Totals<V> totals) const {
+  NL_INLINE Row finish(Totals<V> totals) const {
     V sum = 1 + LogSum<V>::sum_minus_one(totals.sums);
     return {LogSumExp<V>::finish(totals).value, select(sum == 0, 0, totals.dvalue / sum)};
   }
-  NL_INLINE V result(LogSumRow<V> row, Element<V> kept) const {
-    return kept.masked(kept.x * row.scale, 0);
-  }
+  NL_INLINE V result(Row row, Element<V> kept) const { return kept.masked(kept.x * row.scale, 0); }
 };
 
 /// Of the sum of b exp(x), where b is side 1. The parameter says what the value is.
@@ -81,6 +76,10 @@ struct WeightedLogSumExp {
                                        .has_mask = true,
                                        .is_rare = true,
                                        .neutral_x = -V::infinity};
+  /// The last two stay apart, since with large or small factors their quotient may not exist.
+  struct Row {
+    V value, sum, dvalue;
+  };
   Wanted wanted;
 
   NL_INLINE explicit WeightedLogSumExp(const Params& p) : wanted(Wanted(int(p[0]))) {}
@@ -100,7 +99,7 @@ struct WeightedLogSumExp {
     sums[kMaxima] = select(drop == 0, sums[kMaxima], 0);
     sums[kMagnitudes] = select(drop == 0, sums[kMagnitudes], 0);
   }
-  NL_INLINE LogSumRow<V> finish(Totals<V> totals) const {
+  NL_INLINE Row finish(Totals<V> totals) const {
     V lead = totals.sums[kMaxima], rest = totals.sums[kRest];
     auto infinities_cancel = (totals.max == V::infinity) & (abs(lead) < totals.sums[kMagnitudes]);
     V sum = select(infinities_cancel, V::nan, lead + rest);
@@ -109,10 +108,10 @@ struct WeightedLogSumExp {
     V value = wanted == kSign ? select(sum == 0, 0, flip_sign(V(1), sum)) : totals.max + logarithm;
     if (wanted == kLogarithm) value = select(sum < 0, V::nan, value);
     auto is_empty = (totals.sums[kMagnitudes] == 0) & (sum == 0);
-    return {pass_nan(sum, value), select(is_empty, 0, totals.dvalue / sum)};
+    return {pass_nan(sum, value), select(is_empty, 1, sum), select(is_empty, 0, totals.dvalue)};
   }
-  NL_INLINE V result(LogSumRow<V> row, Element<V> kept) const {
-    return select(is_left_out(kept), 0, kept.x * row.scale);
+  NL_INLINE V result(Row row, Element<V> kept) const {
+    return select(is_left_out(kept), 0, kept.x / row.sum * row.dvalue);
   }
 };
 

@@ -52,6 +52,8 @@ struct RowTraits {
   bool is_local = false;
   /// To keep the build short, a CPU gives it only the general loops.
   bool is_rare = false;
+  /// Its finish() reads `dvalue` though the row has no value, which costs a GPU registers.
+  bool is_value_gradient = false;
   /// An x whose terms are all 0 beside an `other` of 0, if there is one. A CPU fills the lanes past
   /// a row's end with it, and otherwise has to mask their terms.
   double neutral_x = std::numeric_limits<double>::quiet_NaN();

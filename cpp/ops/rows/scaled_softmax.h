@@ -16,7 +16,8 @@ struct Temperature {
   bool has_rate;
 
   NL_INLINE explicit Temperature(V scale) {
-    unit = flip_sign(ldexp(V(1), min(split(scale).exponent - 1, 0)), scale);
+    constexpr int kLeast = 1 - V::max_exponent - V::fraction_bits;
+    unit = flip_sign(ldexp(V(1), clamp(split(scale).exponent - 1, kLeast, 0)), scale);
     rate = scale / unit;
     lowest = -2048 / rate;
     has_rate = any(rate > 1);

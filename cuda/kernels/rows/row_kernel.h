@@ -21,9 +21,10 @@ struct RowLaunch : scalar::RowOpInfo<Op, V> {
   /// A block has 64 Ki registers, which is 64 numbers for each of these threads. The sums of a loss
   /// are in double, and short, so that their time is that of one thread.
   static constexpr int threads = (sizeof(T) == 8 ? 512 : 1024) / (reads_sides ? 2 : 1);
-  static constexpr int items = traits.has_other || traits.has_labels || reads_sides ? 16
-                               : !writes && sizeof(T) == 8                          ? 8
-                                                                                    : 32;
+  static constexpr int items =
+      traits.has_other || traits.has_labels || traits.is_value_gradient || reads_sides ? 16
+      : !writes && sizeof(T) == 8                                                      ? 8
+                                                                                       : 32;
 };
 
 /// Loads what finish() needs beside the sums. Returns the row's label, or -1 if it has none.

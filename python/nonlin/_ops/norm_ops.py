@@ -125,13 +125,17 @@ class Backward(Norm, Gradient):
 
         # The second time takes away what the first mean has lost in rounding.
         deviations, dy = centred(centred(x)), xp.broadcast_to(values["dy"], x.shape)
-        inverse = (mean(deviations * deviations) + float(self.eps)) ** -0.5
+        # In a unit near the row's spread, no square overflows or underflows.
+        floor = float(self.eps) ** 0.5
+        unit = 2 ** xp.floor(xp.log2(mean(abs(deviations)) + max(floor, xp.finfo(x.dtype).tiny)))
+        deviations = deviations / unit
+        inverse = (mean(deviations * deviations) + (floor / unit) ** 2) ** -0.5
         z, g = deviations * inverse, dy
         if "weight" in values:
             g = dy * values["weight"].reshape(
                 [n if a in axes else 1 for a, n in enumerate(x.shape)]
             )
-        found = {"x": (centred(g) - z * mean(g * z)) * inverse}
+        found = {"x": (centred(g) - z * mean(g * z)) * inverse / unit}
         for name, terms in zip(_AFFINE, (dy * z, dy), strict=True):
             found[name] = xp.sum(terms, axis=others) if others else terms
         return {name: found[name] for name in self.need}

@@ -55,9 +55,9 @@ def layer_norm(
 ) -> Tensor:
     """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axes."""
     x = _autocast.widened(_floating("layer_norm", input), on=("cuda",))
-    return nl.layer_norm(
-        x, weight, bias, eps=eps, axis=_last_axes("layer_norm", x, normalized_shape)
-    )
+    axes = _last_axes("layer_norm", x, normalized_shape)
+    # PyTorch's result is contiguous, and programs take views of it.
+    return nl.layer_norm(x.contiguous(), weight, bias, eps=eps, axis=axes)
 
 
 def rms_norm(
@@ -90,9 +90,14 @@ def logsumexp(
     input: Tensor, dim: int | Sequence[int], keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """log(sum(exp(x))) along `dim`, as torch.logsumexp."""
+    if isinstance(input, Tensor) and not (input.is_floating_point() or input.is_complex()):
+        input = input.to(torch.get_default_dtype())
     x = _autocast.widened(_floating("logsumexp", input), on=("cuda",))
+    if out is not None:
+        _floating("logsumexp", out, "out")
     # To PyTorch's reductions, no axis means all.
-    result = nl.logsumexp(x, None if dim in ((), []) else dim, keepdims=keepdim)
+    axis = None if isinstance(dim, Sequence) and not dim else dim
+    result = nl.logsumexp(x, axis, keepdims=keepdim)
     return result if out is None else out.resize_(result.shape).copy_(result)
 
 
@@ -109,8 +114,11 @@ def binary_cross_entropy_with_logits(
     logits = _floating("binary_cross_entropy_with_logits", input)
     if size_average is not None or reduce is not None:
         reduction = private.legacy_reduction(size_average, reduce)
+    logits = _autocast.widened(logits, on=("cpu", "cuda"))
+    if isinstance(target, Tensor) and target.is_floating_point():
+        logits = logits.to(torch.promote_types(logits.dtype, target.dtype))
     return nl.sigmoid_cross_entropy(  # type: ignore[call-overload]
-        _autocast.widened(logits, on=("cpu", "cuda")),
+        logits,
         target,
         weight=weight,
         pos_weight=pos_weight,

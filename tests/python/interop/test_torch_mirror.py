@@ -6,6 +6,7 @@ import pickle
 
 import nonlin as nl
 import nonlin.torch as nt
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -342,3 +343,34 @@ def test_a_pickle_has_only_public_names():
     assert b"nonlin.torch._" not in pickled
     module, function = pickle.loads(pickled)
     assert (type(module), module.alpha, function) == (nt.ELU, 0.5, nt.gelu)
+
+
+def test_a_layer_norm_of_a_transposed_input_is_contiguous():
+    x = torch.randn(2, 4, 3).transpose(1, 2)
+    assert nt.layer_norm(x, (4,)).stride() == F.layer_norm(x, (4,)).stride()
+
+
+def test_a_wider_target_widens_the_binary_loss():
+    logits, target = torch.full((100_000,), 2.0).half(), torch.zeros(100_000)
+    loss = nt.binary_cross_entropy_with_logits(logits, target, reduction="sum")
+    torch.testing.assert_close(loss, torch.tensor(212692.8))
+
+
+def test_logsumexp_takes_integers_but_does_not_write_them():
+    x = torch.arange(6).reshape(2, 3)
+    torch.testing.assert_close(nt.logsumexp(x, np.int64(1)), torch.logsumexp(x, 1))
+    with pytest.raises(TypeError, match="out"):
+        nt.logsumexp(x, 1, out=torch.zeros(2, dtype=torch.int64))
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "layer_norm"])
+@pytest.mark.parametrize("size", [1e19, 1e-25])
+def test_the_second_derivative_of_a_norm_whose_squares_leave_the_range(name, size):
+    def second(module, dtype):
+        x = (torch.tensor([3.0, 4, -1], dtype=dtype) * size).requires_grad_()
+        (g,) = torch.autograd.grad(getattr(module, name)(x, (3,), eps=0)[0], x, create_graph=True)
+        return torch.autograd.grad(g[0] * size, x)[0].double() * size
+
+    torch.testing.assert_close(
+        second(nt, torch.float32), second(F, torch.float64), rtol=1e-4, atol=0
+    )

@@ -59,6 +59,9 @@ def test_types_and_layouts(dtype, layout):
 
 @on_all_kernels
 def test_hard_cases():
+    for ds, b in ((1e10, 1e-30), (1e-10, 1e37)):
+        da = nl.logsumexp.backward(ds, np.float32([0, 0]), b=np.float32([b, b]))
+        np.testing.assert_allclose(da, ds / 2, 1e-6)
     np.testing.assert_allclose(nl.logsumexp(np.float32([0, -30])), 9.3576230e-14, rtol=1e-6)
     assert nl.logsumexp(np.zeros(70000, np.float16)) == np.float16(11.156)
     for a, expected in [

@@ -82,6 +82,8 @@ def test_the_product_is_exact_at_any_size(dtype):
     assert_right(x * info.max, 3)
     assert_right(x * info.tiny * 11, float(info.max))
     assert_right(x + dtype(1e5), 33.3)
+    y = nl.softmax(dtype([1, 2, -INF]), scale=float(info.smallest_subnormal))
+    assert y.tolist() == [0.5, 0.5, 0]
 
 
 @on_all_kernels
