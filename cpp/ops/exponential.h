@@ -24,7 +24,7 @@ struct Exp {
   NL_INLINE V second_from_y(V) const { return 1; }
 };
 
-/// Max error of expm1: exact.
+/// Max error of expm1: 1.56 ULP at x = 0.38711363; f' 0.91, f'' 0.91.
 template <class V>
 struct Expm1 {
   static constexpr bool handles_nan = true;
@@ -72,7 +72,7 @@ struct Selu : Elu<V> {
 };
 
 /// For an alpha other than 0. With a negative one the exponential grows.
-/// Max error of celu(-0.7): exact.
+/// Max error of celu(-0.7): 2.54 ULP at x = -11.888135; f' 0.9, f'' 1.8.
 template <class V>
 struct Celu {
   Scaled<V> alpha;
@@ -136,7 +136,7 @@ struct Softplus {
   NL_INLINE MaskOf<V> moderate(V x) const { return beta.moderate(x); }
 };
 
-/// Max error of sqrt_softplus: 2.21 ULP at x = -1.2752707; f' 3.95, f'' 9.21.
+/// Max error of sqrt_softplus: 2.21 ULP at x = -1.2752707; f' 3.95, f'' 9.19.
 template <class V>
 struct SqrtSoftplus {
   static constexpr bool handles_nan = true;

@@ -33,7 +33,7 @@ struct Log {
   NL_INLINE MaskOf<V> moderate(V x) const { return (x >= V::smallest_normal) & (x <= V::largest); }
 };
 
-/// Max error of log1p: exact.
+/// Max error of log1p: 0.96 ULP at x = -0.35934752; f' 1.5, f'' 3.5.
 template <class V>
 struct Log1p {
   NL_INLINE V value(V x) const {
@@ -49,7 +49,7 @@ struct Log1p {
   NL_INLINE MaskOf<V> moderate(V x) const { return (x > -1) & (x <= 0x1p90); }
 };
 
-/// Max error of logit: exact.
+/// Max error of logit: 1.56 ULP at x = 0.5860048; f' 1.5, f'' 4.83.
 template <class V>
 struct Logit {
   /// With q the lesser of p and 1 - p, and b = q 2^n near 1 - q, the magnitude is n ln 2 +
@@ -79,7 +79,7 @@ struct Logit {
 };
 
 /// log(1 - e^-x).
-/// Max error of log1mexp: exact.
+/// Max error of log1mexp: 2.86 ULP at x = 1.0170238; f' 2.52, f'' 4.66.
 template <class V>
 struct Log1mexp {
   /// e^-|x| and 1 - e^-|x|, each to its last digits.

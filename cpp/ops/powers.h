@@ -18,7 +18,7 @@ struct Square {
   NL_INLINE V second(V) const { return 2; }
 };
 
-/// Max error of squared_relu: exact.
+/// Max error of squared_relu: 0.5 ULP at x = 1.0002441; f' exact, f'' exact.
 template <class V>
 struct SquaredRelu : Square<V> {
   NL_INLINE V value(V x) const { return Square<V>::value(max(x, 0)); }

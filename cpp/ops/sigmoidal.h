@@ -104,7 +104,7 @@ struct Softsign {
   }
 };
 
-/// Max error of erf: exact.
+/// Max error of erf: 3.07 ULP at x = 0.2238129; f' 1.91, f'' 2.61.
 template <class V>
 struct Erf {
   static constexpr bool handles_nan = true;

@@ -29,6 +29,6 @@ extern "C" void distances(const float* results, const double (*polynomials)[kTer
   }
 }
 
-extern "C" void long_erfc(long double* values, size_t count) {
-  for (size_t i = 0; i < count; ++i) values[i] = erfcl(values[i]);
+extern "C" void long_erf(long double* values, size_t count, bool complement) {
+  for (size_t i = 0; i < count; ++i) values[i] = (complement ? erfcl : erfl)(values[i]);
 }

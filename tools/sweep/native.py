@@ -32,7 +32,7 @@ def _library() -> ctypes.CDLL:
     library = load("native.cpp", "-O3", "-ffp-contract=fast", "-fno-trapping-math")
     address, size, double = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_double
     library.distances.argtypes = [address] * 3 + [size] * 2 + [double] * 2 + [address]
-    library.long_erfc.argtypes = [address, size]
+    library.long_erf.argtypes = [address, size, ctypes.c_bool]
     return library
 
 
@@ -48,7 +48,7 @@ def distances(results: Array, polynomials: Array, position: Array) -> Array:
     return out
 
 
-def long_erfc(x: Array) -> Array:
+def long_erf(x: Array, complement: bool = False) -> Array:
     values = np.array(x, np.longdouble, order="C")
-    _library().long_erfc(values.ctypes.data, values.size)
+    _library().long_erf(values.ctypes.data, values.size, complement)
     return values

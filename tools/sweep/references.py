@@ -41,7 +41,8 @@ class Long(Wide):  # type: ignore[misc]
     """Long double, which has 11 or more bits to spare beside a float64."""
 
     number, pi = np.longdouble, 4 * np.arctan(np.longdouble(1))
-    erfc = staticmethod(native.long_erfc)
+    erf = staticmethod(native.long_erf)
+    erfc = staticmethod(functools.partial(native.long_erf, complement=True))
 
     @staticmethod
     def minus_tanh(x: Array) -> Array:

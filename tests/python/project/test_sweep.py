@@ -91,6 +91,12 @@ def test_one_wrong_result_in_a_sample(dtype):
     assert worst[1].x == x
 
 
+def test_every_activation_has_a_reference_in_long_double():
+    for name, case in CASES.items():
+        worst = sample.sweep(case, [real(name)], np.float64, 100)
+        assert all(item.ulps <= contract.bound(case, n) for n, item in enumerate(worst)), name
+
+
 def test_resuming_and_the_exit_status(tmp_path, monkeypatch):
     small = [stages.Stage("few", "float32", 1000, ["portable"], [CASES["exp"], CASES["log"]])]
     published, progress = [], tmp_path / "progress.json"
