@@ -24,6 +24,9 @@ REFUSED = r"TypeError: .*(has dtype (complex\d+|float128)|unexpected keyword arg
 def test_only_what_we_refuse_fails(tmp_path):
     files = [Path(scipy.special.__file__).parent / "tests" / name for name in FILES]
     options = ["-p", "special_in_scipy", "-p", "no:cacheprovider", "--tb=no", "--junitxml=report"]
+    # With SciPy under .venv, pytest would find our settings, which make its warnings errors.
+    (tmp_path / "pytest.ini").touch()
+    options += ["-c", "pytest.ini"]
     path = os.pathsep.join([str(SUPPORT), *sys.path])
     done = subprocess.run(
         [sys.executable, "-m", "pytest", *options, "-k", OURS, *files],
