@@ -125,6 +125,17 @@ struct Silu {
       return logistic_gate_slope(logistic.distance, logistic).value();
     });
   }
+  /// On their own, the two take different exponentials, and a division each.
+  NL_INLINE ValueAndSlope<V> value_and_slope(V x) const
+    requires(!V::has_lookup)
+  {
+    auto logistic = Logistic<V>::at(abs(x));
+    V a = logistic.distance, inverse = 1 / (1 + logistic.e);
+    V share = logistic.tail.mantissa() * inverse;
+    V slope = Scaled<V>{share * (((1 - a) + logistic.e) * inverse), logistic.tail.n}.value();
+    V decayed = Scaled<V>{share * -a, logistic.tail.n}.value();
+    return {select(x < 0, decayed, x * inverse), pass_nan(x, mirrored(x < 0, slope))};
+  }
   NL_INLINE V second(V x) const { return logistic_gate_curvature(Logistic<V>::at(abs(x))).value(); }
   NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= kModerateExp; }
 };

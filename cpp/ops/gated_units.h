@@ -6,27 +6,12 @@
 
 namespace nonlin::NL_ISA {
 
-template <class V, class Activation>
-NL_INLINE Partials<V> value_and_slope(Activation activation, V x) {
-  if constexpr (std::is_same_v<Activation, Silu<V>> && !V::has_lookup) {
-    // On their own, the two take different exponentials, and a division each.
-    auto logistic = Logistic<V>::at(abs(x));
-    V a = logistic.distance, inverse = 1 / (1 + logistic.e);
-    V share = logistic.tail.mantissa() * inverse;
-    V slope = Scaled<V>{share * (((1 - a) + logistic.e) * inverse), logistic.tail.n}.value();
-    V decayed = Scaled<V>{share * -a, logistic.tail.n}.value();
-    return {select(x < 0, decayed, x * inverse), pass_nan(x, mirrored(x < 0, slope))};
-  } else {
-    return {forward_pass(activation, x), pass_nan(x, activation.first(x))};
-  }
-}
-
 /// For the usual activations, whose derivatives are not much above 1 and have no flat part.
 template <class V, template <class> class Activation>
 struct GatedUnit {
   NL_INLINE V combine(V gate, V value) const { return forward_pass(Activation<V>(), gate) * value; }
   NL_INLINE Partials<V> partials(V gate, V value, V dy) const {
-    auto [f, slope] = value_and_slope(Activation<V>(), gate);
+    auto [f, slope] = value_and_slope_of(Activation<V>(), gate);
     V incoming = dy * value;
     V dgate = incoming * slope;
     if (auto overflows = abs(incoming) == V::infinity; __builtin_expect(any(overflows), false)) {

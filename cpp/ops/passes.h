@@ -21,6 +21,9 @@
 // A CPU without exponent instructions spends a quarter of its time guarding the tails. So a struct
 // may have `MaskOf<V> moderate(V x)`, for where value() and first() keep the promise of Moderate.
 //
+// If f and f' cost less together, a struct may also have `ValueAndSlope<V> value_and_slope(V x)`,
+// which passes a NaN through itself.
+//
 // The "Max error" line above a struct is measured: the largest float32 error of f, with an x where
 // it occurs, and then those of f' and f'' from x, in ULP as docs/accuracy.md counts them. It names
 // an activation and parameters that choose the struct, and covers every float32 input on AVX-512
@@ -38,6 +41,11 @@ namespace nonlin::NL_ISA {
 template <class V>
 struct Partials {
   V first, second;
+};
+
+template <class V>
+struct ValueAndSlope {
+  V value, slope;
 };
 
 template <Pass kPass, class Op, class V>
@@ -94,6 +102,15 @@ NL_INLINE V forward_pass(const Op& op, V x) {
     return op.value(x);
   } else {
     return pass_nan(x, op.value(x));
+  }
+}
+
+template <class Op, class V>
+NL_INLINE ValueAndSlope<V> value_and_slope_of(const Op& op, V x) {
+  if constexpr (requires { op.value_and_slope(x); }) {
+    return op.value_and_slope(x);
+  } else {
+    return {forward_pass(op, x), pass_nan(x, op.first(x))};
   }
 }
 
