@@ -28,7 +28,11 @@ SUITES = {
     "gpu": "on_gpu",
 }
 #: The options that narrow a suite down, and the suites that take them.
-FILTERS = {"sizes": ("activations", "paths", "transformer"), "match": ("cliffs",)}
+FILTERS = {
+    "sizes": ("activations", "paths", "transformer"),
+    "match": ("cliffs",),
+    "eager": ("gpu",),
+}
 #: The suites that run with only one of the numbers of threads.
 THREADS = {"cliffs": slice(1), "gpu": slice(-1, None)}
 #: ONNX Runtime has no such setting.
@@ -63,6 +67,7 @@ def main() -> None:
         "--sizes", nargs="+", type=int, help="for activations, paths and transformer"
     )
     parser.add_argument("--match", metavar="REGEX", help="for cliffs, such as 'backward.*float16'")
+    parser.add_argument("--eager", action="store_true", help="for gpu, leave torch.compile out")
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, nl.get_num_threads()}))
     parser.add_argument("--publish", action="store_true", help="rewrite the figures in docs/")
     options = parser.parse_args()

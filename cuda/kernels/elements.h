@@ -124,10 +124,17 @@ struct Pack {
   }
 
   NL_DEVICE void unpack(Vec<T> (&values)[kWidth]) const {
-    S items[kWidth];
-    memcpy(static_cast<void*>(items), &bits, sizeof bits);
+    if constexpr (kIsHalf<S> && kWidth > 1) {
+      // Taken apart as words, an element costs one instruction and no register of its own.
+      const unsigned words[] = {bits.x, bits.y, bits.z, bits.w};
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) values[i] = Vec<T>::of(convert<T>(items[i]));
+      for (int i = 0; i < kWidth; ++i) values[i] = Vec<T>::of(half_of(words[i / 2], i % 2));
+    } else {
+      S items[kWidth];
+      memcpy(static_cast<void*>(items), &bits, sizeof bits);
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) values[i] = Vec<T>::of(convert<T>(items[i]));
+    }
   }
 
   static NL_DEVICE Pack of(const Vec<T> (&values)[kWidth]) {
@@ -150,6 +157,16 @@ struct Pack {
     Pack pack;
     memcpy(static_cast<void*>(&pack.bits), from, sizeof(Bits));
     return pack;
+  }
+
+  static NL_DEVICE float half_of(unsigned word, bool is_high) {
+    if constexpr (std::is_same_v<S, __half>) {
+      __half2 both;
+      memcpy(static_cast<void*>(&both), &word, sizeof word);
+      return is_high ? __high2float(both) : __low2float(both);
+    } else {
+      return __builtin_bit_cast(float, is_high ? word & 0xffff0000 : word << 16);
+    }
   }
 
   static NL_DEVICE auto pair(float low, float high) {

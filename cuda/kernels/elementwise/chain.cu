@@ -14,9 +14,9 @@ template <class T>
 struct Step {
   int index;
   Pass pass;
-  bool rounds;
+  bool rounds, is_coarse;
   /// The op's struct, which the host has made.
-  T op[18];
+  T op[26];
   T flush_below;
   /// One without data is the result of the step before.
   Strided<> operands[kMaxOperands];
@@ -32,17 +32,28 @@ struct Chain {
   int64_t first, end;
 };
 
+template <class Op, Pass kPass, class T>
+NL_DEVICE void apply_op(const Step<T>& step, const T (&operands)[kMaxOperands][kEach],
+                        T (&results)[kEach]) {
+  using V = Vec<T>;
+  const auto& op = *reinterpret_cast<const Op*>(step.op);
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    const auto operand = [&](int which) { return V::of(operands[which][i]); };
+    results[i] = scalar::evaluate<kPass, V>(op, operand).r[0];
+  }
+}
+
 template <class T>
 NL_DEVICE void apply(const Step<T>& step, const T (&operands)[kMaxOperands][kEach],
                      T (&results)[kEach]) {
-  using V = Vec<T>;
-  with_op<V>(step.index, step.pass, [&]<class C>(C) {
-    const auto& op = *reinterpret_cast<const typename C::Op*>(step.op);
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      const auto operand = [&](int which) { return V::of(operands[which][i]); };
-      if constexpr (C::pass != Pass::partials)
-        results[i] = scalar::evaluate<C::pass, V>(op, operand).r[0];
+  with_op<Vec<T>>(step.index, step.pass, [&]<class C>(C) {
+    if constexpr (C::pass != Pass::partials) {
+      if constexpr (C::has_coarse) {
+        using Coarse = coarse::Coarse<typename C::Op>;
+        if (step.is_coarse) return apply_op<Coarse, C::pass>(step, operands, results);
+      }
+      apply_op<typename C::Op, C::pass>(step, operands, results);
     }
   });
 }
@@ -99,14 +110,21 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 4)
 }
 
 template <class T>
-void prepare(Step<T>& step, const Link& link) {
+void prepare(Step<T>& step, const Link& link, DType result) {
   step.index = link.kernel.op.index;
   step.pass = link.kernel.pass;
   step.rounds = link.kernel.rounds;
   step.flush_below = T(link.kernel.op.params.flush_below);
   with_op<Vec<T>>(step.index, step.pass, [&]<class C>(C) {
-    static_assert(sizeof(typename C::Op) <= sizeof step.op);
-    new (step.op) auto(scalar::make_op<typename C::Op>(link.kernel.op.params));
+    const Params& params = link.kernel.op.params;
+    using ForHalf = typename C::template For<__half>;
+    static_assert(sizeof(ForHalf) <= sizeof step.op);
+    step.is_coarse = C::is_coarse_for(result, params);
+    if (step.is_coarse) {
+      new (step.op) auto(scalar::make_op<ForHalf>(params));
+    } else {
+      new (step.op) auto(scalar::make_op<typename C::Op>(params));
+    }
   });
   for (int which = 0; which < kMaxOperands; ++which) {
     if (link.operands[which]) step.operands[which] = Strided<>(*link.operands[which]);
@@ -118,7 +136,9 @@ template <class T>
 void launch(const Queue& queue, std::span<const Link> links, int64_t first) {
   const ArrayView& out = *links.back().out;
   Chain<T> chain{int(links.size()), {}, out.dtype, first, out.size()};
-  for (int number = 0; number < chain.length; ++number) prepare(chain.steps[number], links[number]);
+  for (int number = 0; number < chain.length; ++number) {
+ prepare(chain.steps[number], links[number], out.dtype);
+}
   queue.launch(run_chain<T>, grid_for(chain.end - first, kEach), chain);
 }
 

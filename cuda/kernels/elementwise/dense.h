@@ -1,22 +1,30 @@
-// The quick way for activations: a kernel for each op, pass and type, on packed arrays.
+// The quick way for activations: a kernel for each op, pass and type, on rows of aligned packs.
 #pragma once
 
 #include "cuda/kernels/elementwise/op_switch.h"
+#include "cuda/kernels/quick_divisor.h"
 #include "cuda/kernels/threads.h"
 
 namespace nonlin::cuda {
 
-/// Whole, aligned packs of one type.
-struct DenseRun {
-  const void* inputs[2];
-  /// That input is one number for all elements.
-  bool is_repeated[2];
-  void* out;
-  int64_t packs;
+struct DenseArray {
+  char* data = nullptr;
+  /// The bytes from the end of a row to the start of the next, as in one half of a matrix. For a
+  /// row that is broadcast, they are negative.
+  int64_t gap = 0;
 };
 
-/// Passes with three operands have no such kernels.
+/// Arrays of one type. Packed ones are a single row.
+struct DenseRun {
+  DenseArray inputs[2] = {}, out = {};
+  /// That input is one number for all elements.
+  bool is_repeated[2] = {};
+  int64_t packs;
+  QuickDivisor row_packs = {};
+};
+
+/// Returns false if it has no kernel for these parameters. It has none for three operands.
 template <class S>
-void launch_dense(const Queue& queue, const Kernel& kernel, const DenseRun& run);
+bool launch_dense(const Queue& queue, const Kernel& kernel, const DenseRun& run);
 
 }  // namespace nonlin::cuda

@@ -1,6 +1,7 @@
 // Checks elementwise work, and shares it between the dense kernels and the general one.
 #include <cmath>
 #include <list>
+#include <optional>
 
 #include "cuda/kernels/elementwise/chain.h"
 #include "cuda/kernels/elementwise/dense.h"
@@ -23,26 +24,51 @@ int operands_read(const Kernel& kernel) {
   return count;
 }
 
-/// Runs the whole packs of a lone op if the arrays allow it, and returns how many elements that is.
-int64_t run_dense_part(const Queue& queue, const Link& link, const ArrayView& out) {
-  const auto has_packs = [&](const ArrayView& view) {
-    return is_packed(view) && uintptr_t(view.data) % kPackBytes == 0;
-  };
-  const int width = kPackBytes / item_size(out.dtype);
-  const bool is_small_and_ragged = out.size() % width != 0 && out.size() < kMinToSplit;
-  if (operand_count(link.kernel.pass) > 2 || is_small_and_ragged || !has_packs(out)) return 0;
+/// The array as rows of whole, aligned packs, if its axes from `inner` on make such rows.
+std::optional<DenseArray> as_dense(const ArrayView& view, int inner) {
+  const std::vector<Axis> row = merged_axes(view, inner, view.rank()), rows = merged_axes(view, 0, inner);
+  const int size = item_size(view.dtype);
+  const int64_t row_bytes = inner == 0 ? 0 : row[0].length * size, stride = inner == 0 ? 0 : rows[0].stride;
+  const bool fits = row.size() == 1 && rows.size() == 1 && row[0].stride == size &&
+                    (uintptr_t(view.data) | row_bytes | stride) % kPackBytes == 0;
+  if (!fits) return {};
+  return DenseArray{static_cast<char*>(view.data), stride - row_bytes};
+}
 
-  DenseRun run{{}, {}, out.data, out.size() / width};
+std::optional<DenseRun> as_dense(const Link& link, int inner) {
+  const ArrayView& out = *link.out;
+  const int width = kPackBytes / item_size(out.dtype);
+  const std::optional<DenseArray> target = as_dense(out, inner);
+  DenseRun run{.packs = out.size() / width};
+  if (!target || (inner > 0 && run.packs > QuickDivisor::kLargest)) return {};
+  run.out = *target;
+  if (inner > 0) run.row_packs = QuickDivisor(out.size_of_axes(inner, out.rank()) / width);
   for (int which = 0; which < 2; ++which) {
     if (!link.operands[which]) continue;
     const ArrayView& input = *link.operands[which];
-    run.inputs[which] = input.data;
     run.is_repeated[which] =
         link.kernel.pass != Pass::forward && std::ranges::count(input.strides, 0) == input.rank();
-    if (input.dtype != out.dtype || !(run.is_repeated[which] || has_packs(input))) return 0;
+    const std::optional<DenseArray> source =
+        run.is_repeated[which] ? DenseArray{static_cast<char*>(input.data), 0} : as_dense(input, inner);
+    if (input.dtype != out.dtype || !source) return {};
+    run.inputs[which] = *source;
   }
-  with_float_type(out.dtype, [&]<class S>(S) { launch_dense<S>(queue, link.kernel, run); });
-  return run.packs * width;
+  return run;
+}
+
+/// Runs the whole packs of a lone op if the arrays allow it, and returns how many elements that is.
+int64_t run_dense_part(const Queue& queue, const Link& link) {
+  const ArrayView& out = *link.out;
+  const int width = kPackBytes / item_size(out.dtype);
+  const bool is_small_and_ragged = out.size() % width != 0 && out.size() < kMinToSplit;
+  if (operand_count(link.kernel.pass) > 2 || is_small_and_ragged) return 0;
+  for (int inner = 0; inner < out.rank(); ++inner) {
+    const std::optional<DenseRun> run = as_dense(link, inner);
+    if (!run) continue;
+    const auto launch = [&]<class S>(S) { return launch_dense<S>(queue, link.kernel, *run); };
+    return with_float_type(out.dtype, launch) ? run->packs * width : 0;
+  }
+  return 0;
 }
 
 template <class T>
@@ -106,7 +132,7 @@ void elementwise_with_ends(const Queue& queue, std::vector<Link> links) {
   if (links[0].kernel.pass == Pass::partials) {
     launch_partials(queue, links[0]);
   } else {
-    const int64_t done = links.size() == 1 ? run_dense_part(queue, links[0], *links[0].out) : 0;
+    const int64_t done = links.size() == 1 ? run_dense_part(queue, links[0]) : 0;
     if (done < out.size()) launch_chain(queue, links, done);
   }
   for (const Output& output : outputs) output.commit();

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/elements.h"
-#include "ops/all.h"
+#include "cuda/kernels/elementwise/coarse_ops.h"
 
 namespace nonlin::cuda {
 
@@ -16,6 +16,15 @@ struct Chosen {
   static constexpr Pass pass = kPass;
   /// How many operands it reads.
   static constexpr int operands = requires { Op::reads_nothing; } ? 0 : operand_count(kPass);
+  static constexpr bool has_coarse = !is_second(kPass) && requires { sizeof(coarse::Coarse<Op>); };
+
+  static bool is_coarse_for(DType result, const Params& params) {
+    if constexpr (has_coarse) return is_half(result) && coarse::suits<Op>(params);
+    return false;
+  }
+  /// For a kernel whose result is of the type S, and parameters that suit.
+  template <class S>
+  using For = std::conditional_t<has_coarse && kIsHalf<S>, coarse::Coarse<Op>, Op>;
 };
 
 #pragma nv_exec_check_disable

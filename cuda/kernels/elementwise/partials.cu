@@ -64,8 +64,9 @@ template <class S, int kWidth>
 void launch(const Queue& queue, const Kernel& kernel, const PartialsRun& run) {
   with_op<Vec<Compute<S>>>(kernel.op.index, kernel.pass, [&]<class C>(C) {
     if constexpr (C::pass == Pass::partials) {
-      queue.launch(run_partials<typename C::Op, S, kWidth>, grid_for(run.size / kWidth),
-                   scalar::make_op<typename C::Op>(kernel.op.params), run,
+      using Op = typename C::template For<S>;
+      queue.launch(run_partials<Op, S, kWidth>, grid_for(run.size / kWidth),
+                   scalar::make_op<Op>(kernel.op.params), run,
                    Compute<S>(kernel.op.params.flush_below));
     }
   });
@@ -83,7 +84,7 @@ void launch_partials(const Queue& queue, const Link& link) {
   const bool is_packed =
       std::ranges::all_of(run.operands, fits) && std::ranges::all_of(run.outs, fits);
   with_float_type(out.dtype, [&]<class S>(S) {
-    (is_packed ? launch<S, kPackWidth<S>> : launch<Compute<S>, 1>)(queue, link.kernel, run);
+    (is_packed ? launch<S, kPackWidth<S>> : launch<S, 1>)(queue, link.kernel, run);
   });
 }
 

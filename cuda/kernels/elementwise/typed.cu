@@ -12,17 +12,25 @@ __global__ void __launch_bounds__(kThreads, sizeof(S) == 8 ? 2 : 4)
     dense_pass(const Op op, const DenseRun run, const Compute<S> flush_below) {
   using V = Vec<Compute<S>>;
   const int64_t first = first_item(kDensePacks);
+  const auto address = [&](const DenseArray& array, int64_t at) {
+    return array.data + at * kPackBytes + run.row_packs.quotient(uint32_t(at)) * array.gap;
+  };
   Pack<S> packs[kDensePacks][2] = {};
 #pragma unroll
   for (int turn = 0; turn < kDensePacks; ++turn) {
     const int64_t at = first + turn * kThreads;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (i >= kOperands || at >= run.packs) continue;
-      const S* input = static_cast<const S*>(run.inputs[i]);
-      packs[turn][i] = kOperands > 1 && run.is_repeated[i]
-                           ? Pack<S>::filled_with(*input)
-                           : Pack<S>::load(input + at * kPackWidth<S>);
+      if (i >= kOperands || at >= run.packs || (kOperands > 1 && run.is_repeated[i])) continue;
+      packs[turn][i] = Pack<S>::load(address(run.inputs[i], at));
+    }
+  }
+  if (kOperands > 1 && (run.is_repeated[0] || run.is_repeated[1])) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (!run.is_repeated[i]) continue;
+      const auto filled = Pack<S>::filled_with(*reinterpret_cast<const S*>(run.inputs[i].data));
+      for (auto& of_turn : packs) of_turn[i] = filled;
     }
   }
 #pragma unroll
@@ -40,22 +48,26 @@ __global__ void __launch_bounds__(kThreads, sizeof(S) == 8 ? 2 : 4)
 #pragma unroll
       for (V& result : results) result = scalar::flushed(result, V::of(flush_below));
     }
-    Pack<S>::of(results).store(static_cast<S*>(run.out) + at * kPackWidth<S>);
+    Pack<S>::of(results).store(address(run.out, at));
   }
 }
 
 template <class S>
-void launch_dense(const Queue& queue, const Kernel& kernel, const DenseRun& run) {
+bool launch_dense(const Queue& queue, const Kernel& kernel, const DenseRun& run) {
+  const Params& params = kernel.op.params;
+  bool has_kernel = false;
   with_op<Vec<Compute<S>>>(kernel.op.index, kernel.pass, [&]<class C>(C) {
     if constexpr (operand_count(C::pass) < 3) {
-      queue.launch(dense_pass<typename C::Op, C::pass, C::operands, S>,
-                   grid_for(run.packs, kDensePacks),
-                   scalar::make_op<typename C::Op>(kernel.op.params), run,
-                   Compute<S>(kernel.op.params.flush_below));
+      using Op = typename C::template For<S>;
+      has_kernel = std::is_same_v<Op, typename C::Op> || C::is_coarse_for(DType::float16, params);
+      if (!has_kernel) return;
+      queue.launch(dense_pass<Op, C::pass, C::operands, S>, grid_for(run.packs, kDensePacks),
+                   scalar::make_op<Op>(params), run, Compute<S>(params.flush_below));
     }
   });
+  return has_kernel;
 }
 
-template void launch_dense<NL_STORAGE>(const Queue&, const Kernel&, const DenseRun&);
+template bool launch_dense<NL_STORAGE>(const Queue&, const Kernel&, const DenseRun&);
 
 }  // namespace nonlin::cuda

@@ -20,3 +20,5 @@ inline __half __double2half(double x) { return {__half::Native(x)}; }
 inline __half2 __floats2half2_rn(float low, float high) {
   return {__float2half_rn(low), __float2half_rn(high)};
 }
+inline float __low2float(__half2 pair) { return __half2float(pair.low); }
+inline float __high2float(__half2 pair) { return __half2float(pair.high); }
