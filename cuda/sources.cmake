@@ -5,6 +5,7 @@ set(nonlin_kernel_sources
   elementwise/elementwise.cu
   elementwise/partials.cu
   lrn/lrn.cu
+  lrn/lrn_columns.cu
   lrn/lrn_passes.cu
   lrn/lrn_tiles.cu
   products/bilinear.cu

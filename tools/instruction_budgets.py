@@ -66,10 +66,10 @@ def described(name: str) -> tuple[str, str, int] | None:
     if op and (partials := re.search(r"run_partials<.*, (\w+), [48]>", name)):
         names = re.findall(r"scalar::(?!Lanes)(\w+)", name)
         return " ".join(dict.fromkeys(names)) + " backward", partials[1], 5
-    if op and (row := re.search(r"(\w+)Share<nonlin::cuda::PackedRow<(\w+)", name)):
+    if op and (row := re.search(r"PackedRow<(\w+), \w+>, nonlin::cuda::(\w+)Share", name)):
         arrays = 3 if re.search("NormBackward|Gradient|Dense|Sigmoid", op[1]) else 2
         kind = " (log)" * bool(re.search(r"Gradient<[^>]*>, true", name))
-        return f"{op[1]}{kind}, {row[1].lower()}", row[2], arrays
+        return f"{op[1]}{kind}, {row[2].lower()}", row[1], arrays
     if lrn := re.search(r"(forward|backward)_columns<(\w+), ([^>]*)>", name):
         return f"LRN {lrn[1]} ({lrn[3]})", lrn[2], 2 if lrn[1] == "forward" else 3
     return None

@@ -116,6 +116,21 @@ struct Pack {
 
   static NL_DEVICE Pack load(const void* from) { return {*static_cast<const Bits*>(from)}; }
   NL_DEVICE void store(void* to) const { *static_cast<Bits*>(to) = bits; }
+  /// The caches give it up first.
+  NL_DEVICE void store_in_passing(void* to) const { __stcs(static_cast<Bits*>(to), bits); }
+
+  /// From an address that is only a multiple of 4, and for 16-bit types from one that is not.
+  static NL_DEVICE Pack load_in_words(const char* from) {
+    const auto* words = reinterpret_cast<const unsigned*>(from);
+    return {{words[0], words[1], words[2], words[3]}};
+  }
+  static NL_DEVICE Pack load_across_words(const char* from) {
+    const auto* ends = reinterpret_cast<const uint16_t*>(from);
+    const auto* words = reinterpret_cast<const unsigned*>(from + 2);
+    const auto joined = [](unsigned low, unsigned high) { return low >> 16 | high << 16; };
+    return {{ends[0] | words[0] << 16, joined(words[0], words[1]), joined(words[1], words[2]),
+             joined(words[2], ends[7])}};
+  }
 
   static NL_DEVICE Pack filled_with(S item) {
     S items[kWidth];

@@ -45,6 +45,12 @@ int device_count() {
   return count;
 }
 
+int multiprocessors(int device) {
+  int count = 0;
+  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device), "inspect the GPU");
+  return count;
+}
+
 DeviceScope::DeviceScope(int device) : device_(device) {
   check(cudaGetDevice(&previous_), "find the current GPU");
   if (device_ != previous_) check(cudaSetDevice(device_), "select the GPU");

@@ -16,6 +16,8 @@ void forget(cudaError_t status);
 /// At least 1, or else BackendError says why there is none. Makes no context.
 int device_count();
 
+int multiprocessors(int device);
+
 /// Makes a device current, and afterwards the caller's again.
 class DeviceScope {
  public:

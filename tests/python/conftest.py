@@ -56,10 +56,10 @@ def kernels(request):
     """Runs calls on NumPy arrays on each instruction set, and on the GPU."""
     if request.param == "cuda":
         with gpu.numpy_calls_on("cuda"):
-            yield
+            yield request.param
     else:
         _core.select_isa(request.param)
-        yield
+        yield request.param
 
 
 @pytest.fixture(params=["cpu", gpu.CUDA])

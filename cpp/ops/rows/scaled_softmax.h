@@ -26,10 +26,12 @@ struct Temperature {
   /// 2^kShift e^(rate difference), without the rounding of that product.
   template <int kShift = 0>
   NL_INLINE V decay(V difference) const {
-    if constexpr (V::has_exponent_instructions) {
+    if constexpr (V::has_half_result) {
+      return exp_nonpositive<kShift>(difference * rate);
+    } else if constexpr (V::has_exponent_instructions) {
       return flushed_exp<kShift>(exponential_of_product(difference, rate), difference * rate);
     } else {
-      if (!has_rate) return exp_nonpositive<kShift>(difference);
+      if (V::size > 1 && !has_rate) return exp_nonpositive<kShift>(difference);
       Wide<V> t = exact_product(max(difference, lowest), rate);
       V rounded = exp_nonpositive<kShift>(t.high);
       return fma(rounded, t.low, rounded);

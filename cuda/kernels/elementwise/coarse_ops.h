@@ -50,6 +50,7 @@ struct CoarseElu : Op {
 template <>
 struct Coarse<scalar::Elu<V>> : CoarseElu<scalar::Elu<V>> {
   using CoarseElu::CoarseElu;
+  static bool suits(const Params& p) { return is_modest(p[0]); }
 };
 template <>
 struct Coarse<scalar::Selu<V>> : CoarseElu<scalar::Selu<V>> {};

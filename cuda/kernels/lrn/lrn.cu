@@ -43,7 +43,9 @@ void lrn(const Queue& queue, const LrnCall& call) {
                      call.beta,
                      common_type(call.out, x, call.dy)};
   if (!needs_care(problem) && fits_in_tiles(problem, call.dy.has_value())) {
-    with_arrays(queue, call, problem, lrn_in_tiles);
+    with_arrays(queue, call, problem, [](const Queue& queue, const LrnProblem& packed) {
+      if (!lrn_in_columns(queue, packed)) lrn_in_tiles(queue, packed);
+    });
   } else {
     problem.dtype = compute_type(problem.dtype);
     with_arrays(queue, call, problem, lrn_in_passes);

@@ -48,6 +48,9 @@ struct BasePower {
   }
 };
 
+/// The quickest way, for parameters that need no care. Returns false if it has no kernel for them.
+bool lrn_in_columns(const Queue& queue, const LrnProblem& problem);
+
 bool fits_in_tiles(const LrnProblem& problem, bool is_backward);
 /// One pass through memory, for a window that fits and parameters that need no care.
 void lrn_in_tiles(const Queue& queue, const LrnProblem& problem);

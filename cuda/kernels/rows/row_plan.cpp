@@ -1,26 +1,40 @@
 #include "cuda/kernels/rows/row_plan.h"
 
 #include <bit>
+#include <cstdlib>
 
 #include "cuda/kernels/sizes.h"
 
 namespace nonlin::cuda {
+int knob(const char* name, int value) { const char* text = getenv(name); return text ? atoi(text) : value; }
 namespace {
 
 /// Of a block whose teams are no larger than a warp.
-constexpr int kSmallBlock = 128;
+#define kSmallBlock knob("K_SMALL", 128)
 /// Where a row is short, a thread still takes this much of it, to keep the memory busy.
-constexpr int kMinBytesEach = 64;
+#define kMinBytesEach knob("K_MINBYTES", 64)
 /// With fewer rows side by side, the lanes go along the rows instead.
 constexpr int kMinSideBySide = 8;
-/// One block takes a row up to this many times what it can hold.
-constexpr int kMaxUnsplit = 8;
+/// A shorter row has too many elements outside its aligned packs.
+#define kShortestUnaligned knob("K_SHORTEST", 128)
+/// With this much for each of its threads, what a multiprocessor reads again is still in its cache.
+#define kStreamedBytesEach knob("K_STREAMED", 256)
+/// A longer row would not stay in the second-level cache either.
+#define kMostUnsplitBytes (knob("K_UNSPLIT", 1024) << 10)
+#define kPiecesAtOnce knob("K_PIECE", 4)
 constexpr int kMaxPieces = 1024;
+
+/// Whether each row is adjacent elements, and starts at a multiple of `alignment` bytes.
+bool is_contiguous(const RowArray& array, int alignment) {
+  bool holds = array.step() == item_size(array.starts.dtype) && uintptr_t(array.starts.data) % alignment == 0;
+  for (const Axis& axis : array.starts.axes.axes) holds &= axis.length <= 1 || axis.stride % alignment == 0;
+  return holds;
+}
 
 }  // namespace
 
 RowPlan::RowPlan(const Queue& queue, int row_rank, const ArrayView& x, const OptionalView& other,
-                 const OptionalView& out, DType compute, std::span<const OptionalView> sides) {
+                 const OptionalView& out, DType compute, std::span<const OptionalView> sides, bool has_mask) {
   rows.count = x.size_of_axes(0, x.rank() - row_rank);
   rows.length = x.size_of_axes(x.rank() - row_rank, x.rank());
   rows.x = {x_.emplace(queue, x).view(), row_rank};
@@ -29,58 +43,96 @@ RowPlan::RowPlan(const Queue& queue, int row_rank, const ArrayView& x, const Opt
   for (size_t i = 0; i < sides.size(); ++i) {
     if (sides[i]) rows.sides[i] = {sides_[i].emplace(queue, *sides[i]).view(), row_rank};
   }
-  choose_access(compute);
+  choose_access(compute, has_mask);
 }
 
-void RowPlan::choose_access(DType compute) {
+void RowPlan::choose_access(DType compute, bool has_mask) {
   const DType dtype = rows.x.starts.dtype;
-  const int size = item_size(dtype);
+  const int width = kPackBytes / item_size(dtype);
   bool is_typed = is_float(dtype) && compute_type(dtype) == compute;
-  bool has_packs = rows.length * size % kPackBytes == 0;
+  bool has_packs = true, is_aligned = rows.length % width == 0;
   for (const RowArray* array : {&rows.x, &rows.other, &rows.out}) {
     if (!array->starts.data) continue;
     is_typed &= array->starts.dtype == dtype && array->along.count == 1;
-    has_packs &= array->along.axes[0].stride == size;
-    has_packs &= uintptr_t(array->starts.data) % kPackBytes == 0;
-    for (const Axis& axis : array->starts.axes.axes) {
-      has_packs &= axis.length <= 1 || axis.stride % kPackBytes == 0;
-    }
+    has_packs &= is_contiguous(*array, 1);
+    is_aligned &= is_contiguous(*array, kPackBytes);
   }
   for (const RowArray& side : rows.sides) {
     const DType own = side.starts.dtype;
     if (!side.starts.data) continue;
     is_typed &= side.along.count == 1 && (own == dtype || own == compute || own == DType::uint8);
+    has_packs &= (own == DType::uint8) == (has_mask && &side == rows.sides);
+    is_aligned &= is_contiguous(side, std::min(kPackBytes, width * item_size(own)));
   }
-  access = !is_typed ? RowAccess::general : has_packs ? RowAccess::packs : RowAccess::typed;
+  has_packs &= is_aligned || rows.length >= kShortestUnaligned;
+  access = !is_typed    ? RowAccess::general
+           : !has_packs ? RowAccess::typed
+           : is_aligned ? RowAccess::aligned_packs
+                        : RowAccess::packs;
 }
 
-void RowPlan::choose_team(RowLimits limits) {
-  const int size = item_size(rows.x.starts.dtype);
+bool RowPlan::lie_side_by_side() const {
   const Axis across = rows.x.starts.axes.axes[0];
-  rows.side_by_side = across.length >= kMinSideBySide &&
-                      std::abs(across.stride) < std::abs(rows.x.along.axes[0].stride);
+  return access >= RowAccess::typed && across.length >= kMinSideBySide &&
+         std::abs(across.stride) < std::abs(rows.x.step());
+}
 
-  const int64_t largest = rows.side_by_side ? limits.threads / kWarp : limits.threads;
-  int64_t team = std::clamp<int64_t>(ceil_div(rows.length, limits.items), 1, largest);
-  if (!rows.side_by_side) {
-    team = std::max(team, std::min<int64_t>(ceil_div(rows.length * size, kMinBytesEach), kWarp));
+int64_t RowPlan::row_bytes() const { return rows.length * item_size(rows.x.starts.dtype); }
+
+void RowPlan::set_team(int64_t wanted, int threads) {
+  const bool side_by_side = lie_side_by_side();
+  int64_t team = std::clamp<int64_t>(wanted, 1, side_by_side ? threads / kWarp : threads);
+  if (!side_by_side) {
+    // Two packs are a sector, which is the least that the memory moves.
+    const int64_t least = std::min<int64_t>(ceil_div(row_bytes(), kPackBytes), knob("K_LEAST", 2));
+    team = std::max({team, least, std::min<int64_t>(ceil_div(row_bytes(), kMinBytesEach), kWarp)});
     team = team > kWarp ? round_up(team, kWarp) : std::bit_ceil(uint64_t(team));
   }
   rows.team = int(team);
+  rows.by_team = QuickDivisor(team);
+  rows.side_by_side = side_by_side && team > 1;
+  rows.tile_rows = rows.side_by_side ? kWarp : team > kWarp ? 1 : kSmallBlock / rows.team;
+  rows.warp_slots = std::bit_ceil(unsigned(team / kWarp));
+  rows.pieces = 1;
+  rows.piece_length = rows.length;
+  set_stage(Stage::all, 1);
+}
 
-  const int64_t held = team * limits.items;
-  fits = rows.length <= held;
-  const bool is_split = limits.may_split && rows.length > kMaxUnsplit * held;
-  rows.piece_length = is_split ? round_up(ceil_div(rows.length, kMaxPieces), held) : rows.length;
-  rows.pieces = is_split ? int(ceil_div(rows.length, rows.piece_length)) : 1;
+bool RowPlan::choose_holding_team(int items, int threads) {
+  if (rows.length > knob("K_HELD", 1 << 30)) return false;
+  set_team(ceil_div(rows.length, items), threads);
+  return rows.length <= rows.team * items;
+}
+
+void RowPlan::choose_streaming_team(int threads, Splitting splitting) {
+  const int size = item_size(rows.x.starts.dtype) * (rows.other.starts.data ? 2 : 1);
+  const int64_t each = access == RowAccess::general ? 8 : access == RowAccess::typed ? 32 : kStreamedBytesEach / size;
+  const int64_t rows_of_block = lie_side_by_side() ? kWarp : 1;
+  const int64_t longest = splitting == Splitting::late && access <= RowAccess::packs
+                              ? kMostUnsplitBytes / size
+                              : (splitting == Splitting::late ? 8 : 1) * each * threads / rows_of_block;
+  if (splitting == Splitting::never || rows.length <= longest) {
+    // Whole blocks fill a multiprocessor.
+    const int64_t wanted = ceil_div(rows.length, each);
+    int team = threads / rows_of_block;
+    while (team / 2 >= wanted && team > 1) team /= 2;
+    return set_team(team, threads);
+  }
+  set_team(threads, threads / kPiecesAtOnce);
+  rows.piece_length = round_up(ceil_div(rows.length, kMaxPieces), each * rows.team);
+  rows.pieces = int(ceil_div(rows.length, rows.piece_length));
+}
+
+void RowPlan::set_stage(Stage stage, int blocks) {
+  rows.stage = stage;
+  rows.blocks = blocks;
+  rows.by_blocks = QuickDivisor(blocks);
 }
 
 Grid RowPlan::grid(int numbers, int size) const {
-  const int threads = rows.side_by_side   ? rows.team * kWarp
-                      : rows.team > kWarp ? rows.team
-                                          : kSmallBlock;
+  const int threads = rows.team * rows.tile_rows;
   const int slots = rows.side_by_side ? threads : rows.team > kWarp ? kWarp : 0;
-  return {ceil_div(rows.count, threads / rows.team) * rows.pieces, threads, slots * numbers * size};
+  return {ceil_div(rows.count, rows.tile_rows) * rows.blocks, threads, slots * numbers * size};
 }
 
 }  // namespace nonlin::cuda

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "core/rows.h"
+#include "cuda/kernels/quick_divisor.h"
 #include "cuda/staged.h"
 
 namespace nonlin::cuda {
@@ -18,10 +19,13 @@ struct RowArray {
   RowArray(const ArrayView& view, int row_rank)
       : starts(view, view.rank() - row_rank),
         along(merged_axes(view, view.rank() - row_rank, view.rank())) {}
+
+  /// The bytes from one element to the next, for a row of one axis.
+  NL_INLINE int64_t step() const { return along.axes[0].stride; }
 };
 
-/// A row that several blocks share takes one launch for each of the last three.
-enum class Stage { all, max, sums, result };
+/// A row in several pieces takes one launch for each of the last two.
+enum class Stage { all, totals, result };
 
 /// The argument of a row kernel.
 struct Rows {
@@ -29,44 +33,45 @@ struct Rows {
   int64_t count, length;
   /// The threads of a block that share a row: a power of two, or else whole warps.
   int team;
+  /// The rows of a block, and the warps of a team, rounded up to a power of two.
+  int tile_rows, warp_slots;
   /// A warp's lanes have neighbouring rows, and a team is one lane of each warp.
   bool side_by_side;
-  /// The blocks that share a row.
   int pieces;
   int64_t piece_length;
   Stage stage;
-  /// What each piece of each row has found in the stages before.
+  /// How many blocks this launch has for a row.
+  int blocks;
+  QuickDivisor by_team, by_blocks;
+  /// The maximum and the sums of each piece of each row.
   void* partials;
 };
 
 enum class RowAccess {
-  packs,    // one type, in aligned accesses of 16 bytes
-  typed,    // one type, with one stride along a row
-  general,  // anything
+  aligned_packs,  // one type, in whole, aligned packs of 16 bytes
+  packs,          // one type, side by side
+  typed,          // one type, with one stride along a row
+  general,        // anything
 };
 
-/// What a kernel's threads can do.
-struct RowLimits {
-  /// The elements that one can keep in registers.
-  int items;
-  int threads;
-  /// Whether several blocks may share a row.
-  bool may_split;
-};
+/// When a row is cut into pieces. That is late if the pieces would have to be read a second time.
+enum class Splitting { never, late, early };
 
 /// The arrays have one shape, whose last `row_rank` axes make a row.
 class RowPlan {
  public:
+  /// With `has_mask`, the first side is one.
   RowPlan(const Queue& queue, int row_rank, const ArrayView& x, const OptionalView& other,
-          const OptionalView& out, DType compute, std::span<const OptionalView> sides = {});
+          const OptionalView& out, DType compute, std::span<const OptionalView> sides = {},
+          bool has_mask = false);
 
   Rows rows{};
   RowAccess access;
-  /// A team can keep its row in registers.
-  bool fits;
 
-  /// Sets `fits`, and the team and the pieces in `rows`.
-  void choose_team(RowLimits limits);
+  /// Of at most `threads`, each of which holds up to `items`. Returns whether that is enough.
+  bool choose_holding_team(int items, int threads);
+  void choose_streaming_team(int threads, Splitting splitting);
+  void set_stage(Stage stage, int blocks);
   /// For a team that combines this many numbers of this size.
   Grid grid(int numbers, int size) const;
   void commit() const {
@@ -74,7 +79,10 @@ class RowPlan {
   }
 
  private:
-  void choose_access(DType compute);
+  void choose_access(DType compute, bool has_mask);
+  bool lie_side_by_side() const;
+  int64_t row_bytes() const;
+  void set_team(int64_t wanted, int threads);
 
   std::optional<Input> x_, other_, sides_[kMaxSides];
   std::optional<Output> out_;

@@ -20,106 +20,76 @@ struct Plus {
   NL_DEVICE T operator()(T a, T b) const { return a + b; }
 };
 
-/// `kMaySplit` is false where every row has one block, which then spares the arithmetic.
-template <class T, bool kMaySplit>
+/// `kAlongRows` is true where it is known that the lanes of a warp go along their rows.
+template <class T, bool kAlongRows>
 class RowTeam {
  public:
-  int lane, piece;
+  int lane;
   /// A team past the last row keeps the others company at barriers, with no elements of its own.
   int64_t row;
   bool has_row;
 
-  /// `numbers` counts all that the team will combine.
-  NL_DEVICE RowTeam(const Rows& rows, int numbers) : rows_(rows), numbers_(numbers) {
-    const unsigned pieces = kMaySplit ? rows.pieces : 1;
-    const int64_t tile = blockIdx.x / pieces;
-    piece = blockIdx.x % pieces;
-    if (rows.side_by_side) {
-      lane = threadIdx.x / kWarp;
-      row = tile * kWarp + threadIdx.x % kWarp;
-    } else {
-      lane = threadIdx.x % rows.team;
-      row = tile * (blockDim.x / rows.team) + threadIdx.x / rows.team;
-    }
+  /// A tile is the rows that a block takes at a time.
+  NL_DEVICE RowTeam(const Rows& rows, int64_t tile) : rows_(rows) {
+    const int team = is_side_by_side() ? threadIdx.x % kWarp : rows.by_team.quotient(threadIdx.x);
+    lane = is_side_by_side() ? threadIdx.x / kWarp : threadIdx.x - team * rows.team;
+    row = tile * rows.tile_rows + team;
     has_row = row < rows.count;
     if (!has_row) row = rows.count - 1;
   }
 
-  NL_DEVICE bool is_leader() const { return has_row && lane == 0 && piece == 0; }
-  /// Whether this launch reads the row for that stage.
-  NL_DEVICE bool runs(Stage stage) const {
-    return !kMaySplit || rows_.stage == Stage::all || rows_.stage == stage;
-  }
-
-  /// Turns each thread's values, which are the numbers from `first` on, into the whole row's.
-  /// Returns false if that has to wait for the next launch.
+  /// Turns each thread's first `count` values into the whole team's. They are the numbers from
+  /// `first` on, and each number has shared memory of its own, so that one barrier is enough.
   template <int kCount, class Combine>
-  NL_DEVICE bool reduce(Stage stage, int first, T (&values)[kCount], Combine combine) const {
-    const auto partials = [&](int i) {
-      return static_cast<T*>(rows_.partials) + (row * numbers_ + first + i) * rows_.pieces;
+  NL_DEVICE void reduce(int first, int count, T (&values)[kCount], Combine combine) const {
+    const bool side_by_side = is_side_by_side();
+    const int size = rows_.team, in_warp = threadIdx.x % kWarp;
+    const auto slots = [&](int i) {
+      return shared_memory<T>() + (first + i) * (side_by_side ? size * kWarp : kWarp);
     };
-    if (!runs(stage)) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        values[i] = fold(partials(i) + lane, rows_.team, rows_.pieces - lane, combine);
-      }
-    }
-    across_team(first, values, combine);
-    const bool stops = kMaySplit && rows_.stage == stage;
+    if (!side_by_side) across_lanes(values, count, size, combine);
+    if (!uses_shared_memory()) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (stops && has_row && lane == 0) partials(i)[piece] = values[i];
+      if (side_by_side || in_warp == 0) slots(i)[side_by_side ? threadIdx.x : lane / kWarp] = values[i];
     }
-    return !stops;
+    __syncthreads();
+    const int warp = in_warp & (rows_.warp_slots - 1);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (side_by_side) {
+        values[i] = fold(slots(i) + in_warp, size, combine);
+      } else {
+        values[i] = warp < size / kWarp ? slots(i)[warp] : Combine::identity;
+      }
+    }
+    if (!side_by_side) across_lanes(values, count, rows_.warp_slots, combine);
+  }
+
+  /// Comes between two reductions of the same numbers.
+  NL_DEVICE void start_over() const {
+    if (uses_shared_memory()) __syncthreads();
   }
 
  private:
-  /// Combines run[0], run[step] and so on before run[end], in four chains to keep a sum's digits.
+  NL_DEVICE bool is_side_by_side() const { return !kAlongRows && rows_.side_by_side; }
+  NL_DEVICE bool uses_shared_memory() const { return is_side_by_side() || rows_.team > kWarp; }
+
+  /// Combines one value of each warp, in four chains to keep a sum's digits.
   template <class Combine>
-  static NL_DEVICE T fold(const T* run, int step, int end, Combine combine) {
+  static NL_DEVICE T fold(const T* run, int warps, Combine combine) {
     T chains[] = {Combine::identity, Combine::identity, Combine::identity, Combine::identity};
 #pragma unroll 1
-    for (int at = 0; at < end; at += 4 * step) {
+    for (int at = 0; at < warps; at += 4) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if (at + i * step < end) chains[i] = combine(chains[i], run[at + i * step]);
+        if (at + i < warps) chains[i] = combine(chains[i], run[(at + i) * kWarp]);
       }
     }
     return combine(combine(chains[0], chains[1]), combine(chains[2], chains[3]));
   }
 
-  /// Each number has shared memory of its own, so that one barrier is enough.
-  template <int kCount, class Combine>
-  NL_DEVICE void across_team(int first, T (&values)[kCount], Combine combine) const {
-    const bool side_by_side = rows_.side_by_side;
-    const int size = rows_.team, in_warp = threadIdx.x % kWarp;
-    const auto slots = [&](int i) {
-      return shared_memory<T>() + (first + i) * (side_by_side ? size * kWarp : kWarp);
-    };
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (side_by_side) {
-        slots(i)[threadIdx.x] = values[i];
-      } else {
-        values[i] = across_lanes(values[i], size, combine);
-        if (size > kWarp && in_warp == 0) slots(i)[lane / kWarp] = values[i];
-      }
-    }
-    if (!side_by_side && size <= kWarp) return;
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (side_by_side) {
-        values[i] = fold(slots(i) + in_warp, kWarp, size * kWarp, combine);
-      } else {
-        const T warps_value = in_warp < size / kWarp ? slots(i)[in_warp] : Combine::identity;
-        values[i] = across_lanes(warps_value, kWarp, combine);
-      }
-    }
-  }
-
   const Rows& rows_;
-  const int numbers_;
 };
 
 }  // namespace nonlin::cuda

@@ -2,6 +2,7 @@
 // over labels one before it, for its divisor. Both are in float64.
 #include "cuda/kernels/rows/row_kernel.h"
 #include "cuda/operations.h"
+#include "ops/rows/list.h"
 
 namespace nonlin::cuda {
 namespace {
@@ -34,10 +35,18 @@ struct Total {
 
   void run(const Queue& queue, const ArrayView& x, const ArrayView& out) const {
     RowPlan plan(queue, x.rank(), x, {}, {}, DType::float64);
-    launch_rows<V, GeneralRow<double>>(queue, *this, plan,
+    plan.access = RowAccess::general;
+    launch_streamed<V, GeneralRow<double>>(queue, *this, plan,
                                        {.labels = {}, .values = Strided<>(out), .dvalues = {}});
   }
 };
+
+RowTraits traits_of(int op) {
+#define NL_ROW_TRAITS(name, Op) scalar::Op<Vec<float>>::traits,
+  constexpr RowTraits kTraits[] = {NL_FOR_EACH_ROW_OP(NL_ROW_TRAITS)};
+  require(op >= 0 && op < kRowOpCount, "there is no such kernel");
+  return kTraits[op];
+}
 
 }  // namespace
 
@@ -45,7 +54,7 @@ void rows(const Queue& queue, const RowCall& call) {
   if (!call.check()) return;
   const DType compute = call.is_in_double() ? DType::float64 : DType::float32;
   const bool is_reduced = call.reduction != Reduction::none;
-  RowPlan plan(queue, call.row_rank, call.x, call.other, call.out, compute, call.sides);
+  RowPlan plan(queue, call.row_rank, call.x, call.other, call.out, compute, call.sides, traits_of(call.op).has_mask);
 
   RowExtras extras;
   extras.ignore_index = call.ignore_index;

@@ -128,6 +128,8 @@ const char* cudaGetErrorString(cudaError_t status) {
 
 cudaError_t cudaDriverGetVersion(int* version) { return *version = CUDART_VERSION, cudaSuccess; }
 cudaError_t cudaGetDeviceCount(int* count) { return *count = kDevices, cudaSuccess; }
+// Few multiprocessors, so that a small array already makes each take several turns.
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) { return *value = 2, cudaSuccess; }
 cudaError_t cudaGetDevice(int* current) { return *current = device, cudaSuccess; }
 
 cudaError_t cudaSetDevice(int chosen) {

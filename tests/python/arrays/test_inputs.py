@@ -6,7 +6,7 @@ import fractions
 import nonlin as nl
 import numpy as np
 import pytest
-from accuracy import BFLOAT16
+from accuracy import ulp, BFLOAT16
 from arrays import activation_of, assert_same_bits, every_activation, every_type, normal
 
 
@@ -94,14 +94,20 @@ def test_python_numbers_take_the_arrays_type(dtype):
 
 @every_activation
 @pytest.mark.parametrize("dtype", [np.float16, BFLOAT16])
-@pytest.mark.usefixtures("kernels")
-def test_16_bit_types_round_once(case, dtype):
+def test_16_bit_types_round_once(case, dtype, kernels):
     x, dy = normal(3000, dtype), normal(3000, dtype, seed=1)
     activation = activation_of(case)
     wide = activation.backward(dy.astype(np.float32), x=x.astype(np.float32))
     with np.errstate(over="ignore", invalid="ignore"):
         expected = wide.astype(dtype).astype(np.float32)
-    np.testing.assert_array_equal(activation.backward(dy, x=x).astype(np.float32), expected)
+    got = activation.backward(dy, x=x).astype(np.float32)
+    if kernels == "cuda":
+        # Its formulas for 16 bits are shorter, so a result close to a tie may go the other way.
+        differs = np.isfinite(expected) & (got != expected)
+        found, exact = got[differs], wide[differs]
+        assert (abs(found - exact) <= ulp(exact, dtype) / 2 + abs(exact) * 2**-13).all()
+        got[differs] = expected[differs]
+    np.testing.assert_array_equal(got, expected)
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,7 @@ enum cudaMemcpyKind {
   cudaMemcpyDeviceToHost,
   cudaMemcpyDeviceToDevice
 };
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount = 16 };
 enum cudaMemoryType { cudaMemoryTypeUnregistered = 0 };
 enum { cudaMemAllocationTypePinned = 1, cudaMemLocationTypeDevice = 1 };
 enum { cudaStreamNonBlocking = 1, cudaEventDisableTiming = 2, cudaMemPoolAttrReleaseThreshold = 4 };
@@ -74,6 +75,7 @@ cudaError_t cudaGetLastError();
 const char* cudaGetErrorString(cudaError_t status);
 cudaError_t cudaDriverGetVersion(int* version);
 cudaError_t cudaGetDeviceCount(int* count);
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
 cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaSetDevice(int device);
 cudaError_t cudaDeviceSynchronize();
@@ -144,17 +146,6 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
 
 inline void __syncthreads(int line = __builtin_LINE()) { simulation::barrier(line); }
 
-inline int __syncthreads_or(int holds, int line = __builtin_LINE()) {
-  static bool in_any_thread;
-  in_any_thread = false;
-  simulation::barrier(line);
-  in_any_thread |= holds != 0;
-  simulation::barrier(line);
-  const bool found = in_any_thread;
-  simulation::barrier(line);
-  return found;
-}
-
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int distance) {
   uint64_t bits = 0;
@@ -162,4 +153,14 @@ T __shfl_xor_sync(unsigned mask, T value, int distance) {
   bits = simulation::shuffle(mask, bits, distance);
   std::memcpy(&value, &bits, sizeof value);
   return value;
+}
+
+inline int __any_sync(unsigned mask, int holds) {
+  for (int distance = 1; distance < 32; distance *= 2) holds |= __shfl_xor_sync(mask, holds, distance);
+  return holds != 0;
+}
+
+template <class T>
+void __stcs(T* to, T value) {
+  *to = value;
 }
