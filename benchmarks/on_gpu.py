@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import gpu_host_time
+import gpu_model
 import nonlin as nl
 import torch
 from cells import COPY, Cell
@@ -14,12 +16,13 @@ from report import Report, markdown_table
 from timing import OURS, Call
 
 DEVICE, BYTES = "cuda", 256 << 20
-NAMES = list(JOBS)
+HOST_TIME, MODEL = "host_time", "llama"
+NAMES = [*JOBS, HOST_TIME, MODEL]
 PEER_TITLES = {"torch": "PyTorch", COMPILED: "torch.compile", "cudnn": "cuDNN"}
 _ROUNDS, _CALLS = 5, 4
 
 
-def seconds_per_call(calls: dict[str, Call]) -> dict[str, float]:
+def seconds_per_call(calls: dict[str, Call], repeats: int = _ROUNDS) -> dict[str, float]:
     def burst(call: Call) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         call()  # The host gets ahead while this one runs, as it does in a program.
@@ -30,7 +33,7 @@ def seconds_per_call(calls: dict[str, Call]) -> dict[str, float]:
         end.synchronize()
         return float(start.elapsed_time(end)) / 1e3 / _CALLS
 
-    rounds = [{name: burst(call) for name, call in calls.items()} for _ in range(_ROUNDS)]
+    rounds = [{name: burst(call) for name, call in calls.items()} for _ in range(repeats)]
     return {name: statistics.median(times[name] for times in rounds) for name in calls}
 
 
@@ -81,15 +84,33 @@ def _cell(job: Job, x: Any, threads: int, compiles: bool) -> Cell:
     return Cell(table, job.row + "".join(notes), job.size, threads, seconds)
 
 
+def _model_cells(threads: int) -> Iterator[Cell]:
+    steps = gpu_model.steps(gpu_model.Shape(), DEVICE)
+    losses, peaks = {}, {}
+    for name, step in steps.items():
+        torch.cuda.reset_peak_memory_stats()
+        losses[name] = step()
+        peaks[name] = (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / 2**30
+    torch.testing.assert_close(losses[OURS], losses["torch"], rtol=1e-3, atol=0)
+    times = {name: seconds * 1e3 for name, seconds in seconds_per_call(steps, 3).items()}
+    yield Cell(MODEL, "time, in ms", 0, threads, times)
+    yield Cell(MODEL, "peak memory beyond the weights, in GiB", 0, threads, peaks)
+
+
 def cells(names: list[str], threads: int, eager: bool = False) -> Iterator[Cell]:
     torch.manual_seed(0)
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         x, dy = torch.randn(2, BYTES // dtype.itemsize, dtype=dtype, device=DEVICE)
         # The compiler writes the same kernels for both 16-bit types, and takes seconds for each.
         compiles = not eager and dtype != torch.float16
-        for name in names:
+        for name in filter(JOBS.__contains__, names):
             for job in JOBS[name](x, dy):
                 yield _cell(job, x, threads, compiles)
+    if HOST_TIME in names:
+        for row, seconds in gpu_host_time.seconds(DEVICE):
+            yield Cell(HOST_TIME, row, 0, threads, {name: s * 1e6 for name, s in seconds.items()})
+    if MODEL in names:
+        yield from _model_cells(threads)
 
 
 def _share_of_copy(cell: Cell) -> float:
@@ -115,7 +136,8 @@ def _summary(label: str, group: list[Cell]) -> list[str]:
 def report(measured: list[Cell]) -> Report:
     groups: dict[str, list[Cell]] = {}
     by_type: dict[str, list[Cell]] = {}
-    for cell in measured:
+    titles = {HOST_TIME: "the host's time for a call, in µs", MODEL: "a Llama-shaped training step"}
+    for cell in (cell for cell in measured if cell.table not in titles):
         is_activation = cell.row.split()[0] in nl.ACTIVATIONS
         kind = "activations" if is_activation else "layers"
         groups.setdefault(f"{kind}, {cell.table}", []).append(cell)
@@ -128,6 +150,9 @@ def report(measured: list[Cell]) -> Report:
         ),
         "A ratio is the geometric mean of the peer's time over nonlin's, with the worst cell's in brackets.",
     ]
+    for table, title in titles.items():
+        if rows := [[c.row, *(f"{c.seconds[name]:.1f}" for name in (OURS, "torch"))] for c in measured if c.table == table]:
+            summary.append(markdown_table([title, "nonlin", "PyTorch"], rows))
     heads = ["µs", "of a copy's bandwidth", *against]
     tables = [markdown_table([dtype, *heads], map(_entries, of)) for dtype, of in by_type.items()]
     machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}."

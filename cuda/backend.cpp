@@ -7,7 +7,7 @@ namespace {
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(int device, cudaStream_t stream) : device_(device), stream_(stream) {}
+  CudaBackend(int device, cudaStream_t stream, std::shared_ptr<Allocator> allocator) : device_(device), stream_(stream), allocator_(std::move(allocator)) {}
 
   void elementwise(std::span<const Link> links) const override {
     cuda::elementwise(queue(), links);
@@ -24,16 +24,17 @@ class CudaBackend final : public Backend {
   void matmul(const MatmulCall& call) const override { cuda::matmul(queue(), call); }
 
  private:
-  Queue queue() const { return {device_, stream_}; }
+  Queue queue() const { return {device_, stream_, allocator_.get()}; }
 
   const int device_;
   const cudaStream_t stream_;
+  const std::shared_ptr<Allocator> allocator_;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> make_backend(int device, cudaStream_t stream) {
-  return std::make_unique<CudaBackend>(device, stream);
+std::unique_ptr<Backend> make_backend(int device, cudaStream_t stream, std::shared_ptr<Allocator> allocator) {
+  return std::make_unique<CudaBackend>(device, stream, std::move(allocator));
 }
 
 }  // namespace nonlin::cuda

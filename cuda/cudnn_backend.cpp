@@ -122,7 +122,7 @@ CudnnLrn lrn_of(const LrnCall& call) {
 
 class CudnnBackend final : public Backend {
  public:
-  CudnnBackend(int device, cudaStream_t stream) : device_(device), stream_(stream) {}
+  CudnnBackend(int device, cudaStream_t stream, std::shared_ptr<Allocator> allocator) : device_(device), stream_(stream), allocator_(std::move(allocator)) {}
 
   void elementwise(std::span<const Link> links) const override {
     const ArrayView& out = checked_output(links);
@@ -138,7 +138,7 @@ class CudnnBackend final : public Backend {
             "this kernel has no such pass");
     if (!has_elements(out)) return;
 
-    const Queue queue(device_, stream_);
+    const Queue queue(device_, stream_, allocator_.get());
     const Cudnn cudnn(queue, common_type(out, *saved, dy), {1, 1, out.size()});
     const Packed arrays(queue, memory_order(out), *saved, dy, out);
     CudnnActivation derived = activation;
@@ -173,7 +173,7 @@ class CudnnBackend final : public Backend {
 
     std::vector<int> order = memory_order(*call.out);
     if (!shape_around(*call.out, order, rank - call.row_rank, rank)) order = given_order(*call.out);
-    const Queue queue(device_, stream_);
+    const Queue queue(device_, stream_, allocator_.get());
     const Cudnn cudnn(queue, common_type(*call.out, call.x, call.other),
                       shape_around(*call.out, order, rank - call.row_rank, rank).value());
     const Packed arrays(queue, order, call.x, call.other, *call.out);
@@ -194,7 +194,7 @@ class CudnnBackend final : public Backend {
     if (!has_elements(call.out)) return;
 
     const std::vector<int> order = given_order(call.out);
-    const Queue queue(device_, stream_);
+    const Queue queue(device_, stream_, allocator_.get());
     const Cudnn cudnn(queue, common_type(call.out, call.x, call.dy),
                       shape_around(call.out, order, axis, axis + 1).value());
     run_from_x(queue, cudnn, lrn, lrn, Packed(queue, order, call.x, call.dy, call.out));
@@ -220,12 +220,13 @@ class CudnnBackend final : public Backend {
 
   const int device_;
   const cudaStream_t stream_;
+  const std::shared_ptr<Allocator> allocator_;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> make_cudnn_backend(int device, cudaStream_t stream) {
-  return std::make_unique<CudnnBackend>(device, stream);
+std::unique_ptr<Backend> make_cudnn_backend(int device, cudaStream_t stream, std::shared_ptr<Allocator> allocator) {
+  return std::make_unique<CudnnBackend>(device, stream, std::move(allocator));
 }
 
 }  // namespace nonlin::cuda

@@ -11,7 +11,9 @@ class Graph {
  public:
   Graph(int device, const std::function<void(cudaStream_t)>& record);
   Graph(const Graph&) = delete;
-  ~Graph() { forget(cudaGraphExecDestroy(executable_)); }
+  ~Graph() {
+ release_on(device_, [&] { return cudaGraphExecDestroy(executable_); });
+ }
 
   /// On the legacy default stream.
   void launch() const;

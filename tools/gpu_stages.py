@@ -77,6 +77,7 @@ def stages(only: list[str]) -> dict[str, Stage]:
         "sanitizer": Stage(
             470, {tool: f"{sanitize} {tool} {kernels}" for tool in ("memcheck", "racecheck")}
         ),
+        "sweep": Stage(470, {"on_gpu.py": f"{python} -m tools.sweep.on_gpu"}),
         "benchmark": Stage(470, {"run.py": benchmark}),
     }
 

@@ -59,7 +59,7 @@ def usual_way(code: str) -> Way:
 def described(name: str) -> tuple[str, str, int] | None:
     """A main kernel's label, its type, and how many arrays it moves."""
     op = re.search(r"scalar::(\w+)<", name)
-    if dense := re.search(r"dense_pass<.*Pass\)(\d), (\d), (\w+)>", name):
+    if dense := re.search(r"dense_pass<.*Pass\)(\d), (\d), (\w+), ", name):
         suffix, arrays = PASSES[dense[1]]
         names = re.findall(r"scalar::(?!Lanes)(\w+)", name.partition("Pass)")[0])
         return " ".join(dict.fromkeys(names)) + suffix, dense[3], arrays

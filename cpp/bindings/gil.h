@@ -40,4 +40,15 @@ class ReleasedGil {
   PyThreadState* state_ = PyEval_SaveThread();
 };
 
+/// For a thread that may or may not hold it already.
+class HeldGil {
+ public:
+  HeldGil() = default;
+  HeldGil(const HeldGil&) = delete;
+  ~HeldGil() { PyGILState_Release(state_); }
+
+ private:
+  const PyGILState_STATE state_ = unless_exiting(PyGILState_Ensure);
+};
+
 }  // namespace nonlin::bindings

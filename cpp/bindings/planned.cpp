@@ -20,7 +20,7 @@ namespace {
 
 /// Making a plan takes about as long as this many calls.
 constexpr int kCallsBeforePlanning = 16;
-constexpr size_t kMaxEntries = 512, kMaxResults = 4;
+constexpr size_t kMaxEntries = 512, kMaxResults = 6;
 
 py::object call(py::handle function, PyObject* const* args, size_t count, PyObject* names) {
   return checked(

@@ -41,11 +41,21 @@ NL_INLINE V log1p(V x) {
   return log_of_parts(exponent, f);
 }
 
+/// a / b for a b that is near 1. For a 16-bit result, a GPU has no time to round it correctly.
+template <class V>
+NL_INLINE V quotient_of_modest(V a, V b) {
+  if constexpr (V::has_half_result) {
+    return a * b.native_inverse();
+  } else {
+    return a / b;
+  }
+}
+
 /// 1 - log(1 + f) / f for 0 <= f <= 1, to take from 1. In this form a tiny f keeps its scale to
 /// itself.
 template <class V>
 NL_INLINE V log1p_shortfall(V f) {
-  V inverse = 1 / (2 + f);
+  V inverse = quotient_of_modest(V(1), 2 + f);
   V s = f * inverse;
   V z = square_beside_one(s);
   return fma(-(z * inverse), log1p_remainder(z), s);
@@ -69,6 +79,7 @@ NL_INLINE Wide<V> wide_log_abs(V x) {
   Wide<V> leading = exact_ordered_sum(linear.high, cubic.high);
   V rest = fma(cube.high * z, wide_log_remainder(z), small + (linear.low + leading.low));
   Wide<V> sum = exact_ordered_sum(leading.high, rest);
+  if constexpr (V::is_moderate) return sum;
   return {select(abs(parts.exponent) == V::infinity, parts.exponent, sum.high), sum.low};
 }
 

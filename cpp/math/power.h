@@ -26,6 +26,7 @@ struct RealPower {
   NL_INLINE Exponential<V> magnitude(V x) const {
     constexpr double kLimit = kScaledExpLimit<V>;
     Wide<V> t = wide_log_abs(x) * exponent;
+    if constexpr (V::is_moderate) return exponential(t);
     V high = select(exponent.high == 0, 0, clamp(t.high, -kLimit, kLimit));
     return exponential(Wide<V>{high, select(abs(t.high) < kLimit, t.low, 0)});
   }
@@ -33,7 +34,7 @@ struct RealPower {
   /// The power's sign: -1, 1, or NaN outside the domain.
   NL_INLINE V sign(V x) const {
     V real = flip_sign(V(1), bits_and(x, negative_base_sign));
-    return select((x < lowest_base) & (x > -V::infinity), V::nan, real);
+    return select(V::is_moderate ? x < lowest_base : (x < lowest_base) & (x > -V::infinity), V::nan, real);
   }
 
   /// factor x^exponent. It needs Scaled::saturated().

@@ -107,14 +107,21 @@ template <class V>
 struct Pow {
   Scaled<V> a;
   V p;
+  Scaled<V> ap;
   RealPower<V> power, power_less_one, power_less_two;
+  /// Between these, |x|^p and |x|^(p - 1) are within 2^±60.
+  V least, most;
 
   NL_INLINE explicit Pow(const Params& params)
       : a(split_finite(V(params[0]))),
         p(params[1]),
+        ap(a * split(p)),
         power(p, 0),
         power_less_one(p, 1),
-        power_less_two(p, 2) {}
+        power_less_two(p, 2) {
+    V reach = floor(60 / (abs(p) + 1));
+    least = pow2(-reach), most = moderate_reach(ap, moderate_reach(a, pow2(reach)));
+  }
   NL_INLINE V value(V x) const { return power.times(a, x).saturated(); }
   NL_INLINE V first(V x) const { return slope(x).saturated(); }
   NL_INLINE Scaled<V> scaled_first(V x) const { return with_pole_at_zero(x, slope(x)); }
@@ -122,10 +129,11 @@ struct Pow {
   NL_INLINE V second(V x) const { return curvature(x).saturated(); }
   NL_INLINE Scaled<V> scaled_second(V x) const { return with_pole_at_zero(x, curvature(x)); }
   NL_INLINE MaskOf<V> straight(V x) const { return flat(x); }
+  NL_INLINE MaskOf<V> moderate(V x) const { return (abs(x) >= least) & (abs(x) <= most); }
 
-  NL_INLINE Scaled<V> slope(V x) const { return power_less_one.times(a * split(p), x); }
+  NL_INLINE Scaled<V> slope(V x) const { return power_less_one.times(ap, x); }
   NL_INLINE Scaled<V> curvature(V x) const {
-    return power_less_two.times(a * split(p) * split(p - 1), x);
+    return power_less_two.times(ap * split(p - 1), x);
   }
 };
 
@@ -135,7 +143,9 @@ template <class V>
 struct Axpb : Pow<V> {
   Scaled<V> b;
 
-  NL_INLINE explicit Axpb(const Params& p) : Pow<V>(p), b(split_finite(V(p[2]))) {}
+  NL_INLINE explicit Axpb(const Params& p) : Pow<V>(p), b(split_finite(V(p[2]))) {
+    this->most = moderate_reach(b, this->most);
+  }
   /// The term is added unrounded and at the larger one's scale, since b may cancel half of it.
   NL_INLINE V value(V x) const {
     Exponential<V> magnitude = this->power.magnitude(x);

@@ -31,6 +31,7 @@ struct Native {
   static NL_INLINE Reg fma(Reg a, Reg b, Reg c) { return ::fma(a, b, c); }
   static NL_INLINE Reg sqrt(Reg x) { return ::sqrt(x); }
   static NL_INLINE Reg exp2(Reg x) { return estimate::exp2(x); }
+  static NL_INLINE Reg inverse(Reg x) { return estimate::inverse(x); }
   static NL_INLINE Reg floor(Reg x) { return ::floor(x); }
   static NL_INLINE Reg ceil(Reg x) { return ::ceil(x); }
   static NL_INLINE Reg nearest_even(Reg x) { return ::rint(x); }

@@ -194,8 +194,10 @@ struct Lanes {
   NL_INLINE Lanes native_exponent() const { return of(Isa::exponent(r[I])...); }
   NL_INLINE Lanes native_mantissa() const { return of(Isa::mantissa(r[I])...); }
 
-  /// Only where has_half_result: 2^x within 2 ULP.
+  /// Only where has_half_result: 2^x within 2 ULP, or 0 for a subnormal result.
   NL_INLINE Lanes native_exp2() const { return of(Isa::exp2(r[I])...); }
+  /// Likewise: 1 / x within 1 ULP, for a normal x and result.
+  NL_INLINE Lanes native_inverse() const { return of(Isa::inverse(r[I])...); }
 
   /// Only where has_lookup: table[each lane's low five bits], from an aligned table.
   NL_INLINE Lanes look_up(const T* table) const { return of(Isa::look_up(table, r[I])...); }

@@ -39,11 +39,11 @@ void warm_cublas(int device) { Session<CublasApi>::warm(device); }
 Cublas::Cublas(const Queue& queue)
     : queue_(queue),
       session_(std::make_unique<Session<CublasApi>>(queue.device())),
-      workspace_(queue, kWorkspaceBytes) {
+      workspace_(queue, kWorkspaceBytes + kWorkspaceAlignment) {
   const CublasApi& api = session_->api();
   // In this order, since setting the stream resets the workspace.
   api.check(api.set_stream(session_->handle(), queue.stream()), "set its stream");
-  api.check(api.set_workspace(session_->handle(), workspace_.data(), kWorkspaceBytes),
+  api.check(api.set_workspace(session_->handle(), workspace_.data() + -uintptr_t(workspace_.data()) % kWorkspaceAlignment, kWorkspaceBytes),
             "set its workspace");
 }
 

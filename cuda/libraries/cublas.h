@@ -25,6 +25,8 @@ struct CublasApi;
 class Cublas {
  public:
   static constexpr int64_t kWorkspaceBytes = 4 << 20;
+  /// cuBLAS demands it, and another library's allocator may not give it.
+  static constexpr int64_t kWorkspaceAlignment = 256;
 
   explicit Cublas(const Queue& queue);
   ~Cublas();

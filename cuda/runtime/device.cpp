@@ -10,6 +10,23 @@ namespace {
 std::mutex pools_mutex;
 std::map<int, cudaMemPool_t> pools;
 
+template <class Function>
+Function* driver_function(const char* name) {
+  void* address = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault, nullptr), "reach its driver");
+  return reinterpret_cast<Function*>(address);
+}
+
+/// The runtime cannot tell a thread that has no context from one on GPU 0, and going back to that
+/// GPU would make a context there, which takes hundreds of megabytes.
+const auto& contexts() {
+  static const struct {
+    int (*get_current)(void**) = driver_function<int(void**)>("cuCtxGetCurrent");
+    int (*set_current)(void*) = driver_function<int(void*)>("cuCtxSetCurrent");
+  } functions;
+  return functions;
+}
+
 }  // namespace
 
 void forget(cudaError_t status) {
@@ -51,13 +68,16 @@ int multiprocessors(int device) {
   return count;
 }
 
-DeviceScope::DeviceScope(int device) : device_(device) {
-  check(cudaGetDevice(&previous_), "find the current GPU");
-  if (device_ != previous_) check(cudaSetDevice(device_), "select the GPU");
+DeviceScope::DeviceScope(int device) {
+  int current = -1;
+  contexts().get_current(&previous_);
+  if (previous_) check(cudaGetDevice(&current), "find the current GPU");
+  has_changed_ = current != device;
+  if (has_changed_) check(cudaSetDevice(device), "select the GPU");
 }
 
 DeviceScope::~DeviceScope() {
-  if (device_ != previous_) forget(cudaSetDevice(previous_));
+  if (has_changed_) contexts().set_current(previous_);
 }
 
 cudaMemPool_t memory_pool(int device) {
@@ -77,9 +97,11 @@ cudaMemPool_t memory_pool(int device) {
   return pools[device] = pool;
 }
 
-void empty_pools() {
+std::vector<int> devices_with_pools() {
   const std::lock_guard lock(pools_mutex);
-  for (const auto& [device, pool] : pools) check(cudaMemPoolTrimTo(pool, 0), "trim a memory pool");
+  std::vector<int> devices;
+  for (const auto& [device, pool] : pools) devices.push_back(device);
+  return devices;
 }
 
 }  // namespace nonlin::cuda

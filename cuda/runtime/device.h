@@ -3,6 +3,8 @@
 
 #include <cuda_runtime.h>
 
+#include <vector>
+
 #include "core/backend.h"
 #include "core/out_of_memory.h"
 
@@ -18,7 +20,7 @@ int device_count();
 
 int multiprocessors(int device);
 
-/// Makes a device current, and afterwards the caller's again.
+/// Makes a device current, and afterwards the caller's context again, if it had one.
 class DeviceScope {
  public:
   explicit DeviceScope(int device);
@@ -26,8 +28,19 @@ class DeviceScope {
   ~DeviceScope();
 
  private:
-  int device_, previous_;
+  void* previous_ = nullptr;
+  bool has_changed_;
 };
+
+/// For a destructor. If this fails, the device has failed or the process is ending.
+template <class Release>
+void release_on(int device, Release release) noexcept {
+  try {
+    const DeviceScope scope(device);
+    forget(release());
+  } catch (const std::exception&) {
+  }
+}
 
 /// Lets this thread set something up, though it or another is capturing a stream.
 class SetupScope {
@@ -43,7 +56,6 @@ class SetupScope {
 /// Our own pool, which keeps what is freed. The default one, which other libraries share, gives its
 /// memory back at every synchronization.
 cudaMemPool_t memory_pool(int device);
-/// Gives back what the pools keep.
-void empty_pools();
+std::vector<int> devices_with_pools();
 
 }  // namespace nonlin::cuda

@@ -1,6 +1,8 @@
 #include "cuda/runtime/memory.h"
 
+#include <map>
 #include <mutex>
+#include <shared_mutex>
 #include <utility>
 #include <vector>
 
@@ -9,48 +11,93 @@
 namespace nonlin::cuda {
 namespace {
 
-std::mutex waiting_mutex;
-int no_wait_scopes = 0;
-std::vector<std::pair<int, void*>> kept_back;
+struct SetAside {
+  std::vector<void*> blocks;
+  size_t bytes = 0;
+};
 
-void release(int device, void* data, bool waits) noexcept {
+/// Never destroyed, since Python may free memory late in its exit.
+auto& set_aside = *new std::map<int, SetAside>;
+std::mutex set_aside_mutex;
+/// A capture holds its share of this, and a wait for a device all of it.
+std::shared_mutex no_waiting;
+
+/// Frees what is set aside, if that is `least` bytes or more. Returns whether it has waited.
+bool reclaim(int device, size_t least) {
+  std::unique_lock lock(set_aside_mutex);
+  if (set_aside[device].bytes < least) return false;
+  const std::unique_lock may_wait(no_waiting, std::try_to_lock);
+  if (!may_wait) return false;
+  const SetAside taken = std::exchange(set_aside[device], {});
+  lock.unlock();
+  const DeviceScope scope(device);
+  check(cudaDeviceSynchronize(), "wait for the GPU");
+  for (void* data : taken.blocks) check(cudaFreeAsync(data, cudaStreamLegacy), "free GPU memory");
+  return true;
+}
+
+void* allocate(int device, size_t size) {
+  const Queue queue(device, cudaStreamLegacy);
+  reclaim(device, kMostSetAside);
   try {
-    const DeviceScope scope(device);
-    if (waits) check(cudaDeviceSynchronize(), "wait for the GPU");
-    check(cudaFreeAsync(data, cudaStreamLegacy), "free GPU memory");
-  } catch (const std::exception&) {
-    // The device has failed or the process is ending, and the memory goes with it.
+    return queue.allocate(size);
+  } catch (const OutOfMemory&) {
+    if (!reclaim(device, 1)) throw;
+    return queue.allocate(size);
   }
 }
 
 }  // namespace
 
-Memory::Memory(int device, size_t size)
-    : device_(device), data_(Queue(device, cudaStreamLegacy).allocate(size)) {}
+Memory::Memory(int device, size_t size) : device_(device), size_(size), data_(allocate(device, size)) {}
 
 Memory::~Memory() {
   if (!data_) return;
   if (!is_shared_) {
-    release(device_, data_, false);
+    release_on(device_, [&] { return cudaFreeAsync(data_, cudaStreamLegacy); });
     return;
   }
-  const std::lock_guard lock(waiting_mutex);
-  if (no_wait_scopes > 0) {
-    kept_back.emplace_back(device_, data_);
-  } else {
-    release(device_, data_, true);
+  const std::lock_guard lock(set_aside_mutex);
+  set_aside[device_].blocks.push_back(data_);
+  set_aside[device_].bytes += size_;
+}
+
+void empty_cache() {
+  for (int device : devices_with_pools()) {
+    const DeviceScope scope(device);
+    // A pool gives back only what it has seen freed, and a free is queued like a kernel.
+    if (reclaim(device, 0)) check(cudaStreamSynchronize(cudaStreamLegacy), "wait for the GPU");
+    check(cudaMemPoolTrimTo(memory_pool(device), 0), "trim a memory pool");
   }
 }
 
-NoWaitScope::NoWaitScope() {
-  const std::lock_guard lock(waiting_mutex);
-  ++no_wait_scopes;
+NoWaitScope::NoWaitScope() { no_waiting.lock_shared(); }
+NoWaitScope::~NoWaitScope() { no_waiting.unlock_shared(); }
+
+Milestone::Milestone(int device) : device_(device) {
+  const DeviceScope scope(device);
+  check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming | cudaEventBlockingSync), "make an event");
+  const cudaError_t status = cudaEventRecord(event_, cudaStreamLegacy);
+  if (status != cudaSuccess) forget(cudaEventDestroy(event_));
+  check(status, "record an event");
 }
 
-NoWaitScope::~NoWaitScope() {
-  const std::lock_guard lock(waiting_mutex);
-  if (--no_wait_scopes > 0) return;
-  for (const auto& [device, data] : std::exchange(kept_back, {})) release(device, data, true);
+Milestone::~Milestone() {
+  release_on(device_, [&] { return cudaEventDestroy(event_); });
+}
+
+bool Milestone::is_reached() const {
+  const DeviceScope scope(device_);
+  const SetupScope beside_a_capture;
+  const cudaError_t status = cudaEventQuery(event_);
+  if (status == cudaErrorNotReady) return forget(status), false;
+  return check(status, "ask for an event"), true;
+}
+
+void Milestone::wait() const {
+  const DeviceScope scope(device_);
+  const SetupScope beside_a_capture;
+  check(cudaEventSynchronize(event_), "wait for an event");
 }
 
 void upload(const void* source, int device, void* target, size_t size) {

@@ -8,28 +8,52 @@
 
 namespace nonlin::cuda {
 
+/// Freed memory that another stream may still use is set aside, since only waiting for the whole
+/// device makes it safe. An allocation waits once there is this much, or when memory runs out.
+inline constexpr size_t kMostSetAside = size_t{1} << 30;
+
 class Memory {
  public:
   Memory(int device, size_t size);
   Memory(const Memory&) = delete;
+  /// Never waits.
   ~Memory();
 
   void* data() const { return data_; }
-  /// Another stream may use it, so freeing it has to wait for the device.
+  /// Another stream may use it.
   void share() { is_shared_ = true; }
 
  private:
   const int device_;
+  const size_t size_;
   void* const data_;
   std::atomic<bool> is_shared_ = false;
 };
 
-/// Waiting for a device would ruin a capture, so while one of these lives, shared memory is kept.
+/// Waits for the devices that have a pool, and gives back all that those keep.
+void empty_cache();
+
+/// Waiting for a device would ruin a capture, so while one of these lives, nothing here does.
 class NoWaitScope {
  public:
   NoWaitScope();
   NoWaitScope(const NoWaitScope&) = delete;
   ~NoWaitScope();
+};
+
+/// The end of what has been queued so far.
+class Milestone {
+ public:
+  explicit Milestone(int device);
+  Milestone(const Milestone&) = delete;
+  ~Milestone();
+
+  bool is_reached() const;
+  void wait() const;
+
+ private:
+  const int device_;
+  cudaEvent_t event_;
 };
 
 /// The host's memory is done with when these return.

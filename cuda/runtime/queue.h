@@ -13,10 +13,19 @@ struct Grid {
   int shared_bytes = 0;
 };
 
+/// Another library's, which reuses memory in the order of the stream that it is used with.
+class Allocator {
+ public:
+  virtual ~Allocator() = default;
+  virtual void* allocate(size_t bytes) = 0;
+  virtual void free(void* data) noexcept = 0;
+};
+
 /// A stream, whose device is current for as long as this lives.
 class Queue {
  public:
-  Queue(int device, cudaStream_t stream) : scope_(device), device_(device), stream_(stream) {}
+  /// Without an allocator, memory comes from our own pool.
+  Queue(int device, cudaStream_t stream, Allocator* allocator = nullptr) : scope_(device), device_(device), stream_(stream), allocator_(allocator) {}
 
   int device() const { return device_; }
   cudaStream_t stream() const { return stream_; }
@@ -37,9 +46,14 @@ class Queue {
   void* allocate(size_t bytes) const {
     void* data = nullptr;
     if (bytes == 0) return data;
+    if (allocator_) return allocator_->allocate(bytes);
     check(cudaMallocFromPoolAsync(&data, bytes, memory_pool(device_), stream_),
           "allocate GPU memory");
     return data;
+  }
+
+  void free(void* data) const noexcept {
+    if (data) allocator_ ? allocator_->free(data) : forget(cudaFreeAsync(data, stream_));
   }
 
   void fill_with_zeros(void* data, size_t bytes) const {
@@ -50,6 +64,7 @@ class Queue {
   const DeviceScope scope_;
   const int device_;
   const cudaStream_t stream_;
+  Allocator* const allocator_;
 };
 
 /// Memory for the work that is queued while this lives.
@@ -57,16 +72,14 @@ template <class T>
 class Scratch {
  public:
   Scratch(const Queue& queue, int64_t count)
-      : stream_(queue.stream()), data_(static_cast<T*>(queue.allocate(count * sizeof(T)))) {}
+      : queue_(queue), data_(static_cast<T*>(queue.allocate(count * sizeof(T)))) {}
   Scratch(const Scratch&) = delete;
-  ~Scratch() {
-    if (data_) forget(cudaFreeAsync(data_, stream_));
-  }
+  ~Scratch() { queue_.free(data_); }
 
   T* data() const { return data_; }
 
  private:
-  const cudaStream_t stream_;
+  const Queue& queue_;
   T* const data_;
 };
 

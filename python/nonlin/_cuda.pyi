@@ -10,12 +10,15 @@ from nonlin._core import Backend
 def device_count() -> int:
     """At least 1, or else BackendError says why there is none."""
 
-def backend(device: int, stream: int, /) -> Backend: ...
-def cudnn_backend(device: int, stream: int, /) -> Backend: ...
+#: From a size to an owner and an address, for scratch memory. With None it is our pool's.
+_Allocate = Callable[[int], tuple[object, int]] | None
+
+def backend(device: int, stream: int, allocate: _Allocate, /) -> Backend: ...
+def cudnn_backend(device: int, stream: int, allocate: _Allocate, /) -> Backend: ...
 def load_cublas(path: str, /) -> None: ...
 def load_cudnn(path: str, /) -> None: ...
 def empty_cache() -> None:
-    """Give the driver back the memory that our pools keep for reuse."""
+    """Wait for the GPUs, and give the driver back the memory that our pools keep for reuse."""
 
 def order(device: int, first: int, then: int, /) -> None:
     """Make the stream `then` wait for what is queued on `first`. The host does not wait."""
@@ -28,7 +31,15 @@ class Memory:
     @property
     def address(self) -> int: ...
     def share(self) -> None:
-        """Another stream may use it, so freeing it has to wait for the device."""
+        """Another stream may use it, so once freed it is set aside until the device has been idle."""
+
+@final
+class Milestone:
+    """The end of what has been queued on the legacy default stream so far."""
+
+    def __init__(self, device: int, /) -> None: ...
+    def is_reached(self) -> bool: ...
+    def wait(self) -> None: ...
 
 # These three work on the legacy default stream. A NumPy array is C-contiguous bytes, and is done
 # with when the call returns.

@@ -1,10 +1,12 @@
 """Launches each tier of each kind of kernel at a ragged size, for compute-sanitizer to watch."""
 
+from itertools import product
+
 import ml_dtypes
 import nonlin as nl
 import numpy as np
 
-ROWS = [(37, 3), (9, 130), (5, 1000), (3, 4100), (2, 32772), (2, 70001), (1, 300_004)]
+ROWS = [(37, 3), (9, 131), (5, 1000), (70, 96), (3, 4100), (2, 32772), (2, 70001), (1, 300_004)]
 
 
 def results(dtype):
@@ -20,6 +22,7 @@ def results(dtype):
         yield nl.capture(lambda x: nl.tanh(nl.relu(x) * x))(x)
         for activation in ("swish", "tanh"):
             yield from nl.gated.backward(x, x, x, activation)
+    yield normal(33, 16) + normal(16)
     yield from nl.prelu.backward(1.0, normal(33, 16), normal(16))
     yield from nl.logaddexp.backward(*[normal(33, 16)] * 3)
 
@@ -39,8 +42,7 @@ def results(dtype):
         yield nl.rms_norm(x, weight, axis=axis)
         yield from nl.layer_norm.backward(x, x + 9, weight, weight, axis=axis)
 
-    images = normal(2, 19, 9, 35)
-    for size in (3, 4, 40):
+    for images, size in product((normal(2, 19, 9, 35), normal(2, 3, 5, 24)), (3, 4, 5, 40)):
         for options in ({}, {"axis": 3}, {"mode": "within"}):
             yield nl.lrn.backward(images, nl.lrn(images, size, **options), size, **options)
 

@@ -1,4 +1,6 @@
 // Devices, streams, memory and graphs.
+#include <thread>
+
 #include "cuda/graph.h"
 #include "cuda/kernels/strided.h"
 #include "cuda/runtime/memory.h"
@@ -45,9 +47,21 @@ TEST(GpuRuntime, WorkGoesToItsDeviceAndStreamAndNeverWaits) {
   const Log log = simulation::take_log();
   EXPECT_GT(log.size(), 10u);
   EXPECT_EQ(log, Log(log.size(), {"launch", 1, 77}));
-  int device = -1;
-  cudaGetDevice(&device);
-  EXPECT_EQ(device, 0);
+}
+
+TEST(GpuRuntime, TheCallersContextComesBackAndNoOtherIsMade) {
+  const Array x(DType::float16, {4, 4}, Placement::packed, uniform(16, 1, 2));
+  std::thread([&] {
+    simulation::take_contexts();
+    Everything().queue(1, stream(77), x);
+    cuda::Memory(1, 8);
+    EXPECT_EQ(simulation::take_contexts(), std::set{1});
+    int device = -1;
+    cudaSetDevice(0);
+    Everything().queue(1, stream(77), x);
+    cudaGetDevice(&device);
+    EXPECT_EQ(device, 0);
+  }).join();
 }
 
 TEST(GpuRuntime, AGraphReplaysEveryMethodOnNewValues) {
@@ -75,15 +89,28 @@ TEST(GpuRuntime, AFailedRecordingEndsTheCapture) {
   EXPECT_EQ(cudaDeviceSynchronize(), cudaSuccess);
 }
 
-TEST(GpuRuntime, OnlySharedMemoryWaitsToBeFreedAndNotDuringACapture) {
+TEST(GpuRuntime, SharedMemoryIsSetAsideUntilAnAllocationCanWaitForIt) {
   simulation::take_log();
-  cuda::Memory(1, 8);
+  cuda::Memory(1, cuda::kMostSetAside).share();
+  EXPECT_EQ(simulation::bytes_in_use(), cuda::kMostSetAside);
+  const cuda::Graph graph(0, [](cudaStream_t) { cuda::Memory(1, 8); });
   EXPECT_EQ(simulation::take_log(), Log());
-  const cuda::Graph graph(0, [](cudaStream_t) {
-    cuda::Memory(1, 8).share();
-    EXPECT_EQ(simulation::take_log(), Log());
-  });
+  cuda::Memory(1, 8);
   EXPECT_EQ(simulation::take_log(), Log({{"synchronize", 1, 0}}));
+  EXPECT_EQ(simulation::bytes_in_use(), 0u);
+}
+
+TEST(GpuRuntime, WhatIsSetAsideIsFreedBeforeMemoryRunsOut) {
+  cuda::Memory(1, 8).share();
+  EXPECT_NO_THROW(cuda::Memory(1, size_t{16} << 30));
+}
+
+TEST(GpuRuntime, ThePoolIsTrimmedAfterTheQueuedFrees) {
+  cuda::Memory(1, 8).share();
+  simulation::take_log();
+  cuda::empty_cache();
+  const Log log = simulation::take_log();
+  EXPECT_EQ(Log(log.end() - 3, log.end()), Log({{"synchronize", 1, 0}, {"synchronize", 1, 1}, {"trim", 1, 0}}));
 }
 
 TEST(GpuRuntime, TransfersAndTheOrderOfStreams) {

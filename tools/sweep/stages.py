@@ -39,13 +39,17 @@ class Stage:
         }
 
 
-def stages() -> list[Stage]:
-    best, isas = nl.info()["isa"], nl.info()["isas"]
-    swept = [
+def swept_cases() -> list[Case]:
+    """Those that get every float32 input."""
+    return [
         records.Case(case.record, args)
         for case in records.DEFAULT_CASES
         for args in (case.args, *case.record.swept)
     ]
+
+
+def stages() -> list[Stage]:
+    best, isas, swept = nl.info()["isa"], nl.info()["isas"], swept_cases()
     found = [Stage("every", "float32", EVERY_INPUT, [best], swept)]
     if best == "avx512":
         found.append(Stage("every-avx2", "float32", EVERY_INPUT, ["avx2"], swept))

@@ -12,6 +12,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "core/array_view.h"
 #include "core/out_of_memory.h"
 #include "cpu/runtime/interrupt.h"
 
@@ -77,11 +78,14 @@ bool has_blas() { return gemm<double> != nullptr; }
 template <class T>
 void multiply_by_blas(int64_t m, int64_t n, int64_t k, Factor<T> a, Factor<T> b, T* c, bool add,
                       int64_t c_pitch) {
-  const auto pitch = [](int64_t given, int64_t packed) { return int(given ? given : packed); };
+  const auto pitch = [](int64_t given, int64_t packed) { return given ? given : packed; };
   if (m == 0 || n == 0 || k == 0) {
     for (int64_t row = 0; row < m && !add; ++row) std::fill_n(c + row * pitch(c_pitch, n), n, 0);
     return;
   }
+  const int64_t a_pitch = pitch(a.pitch, a.transposed ? m : k), b_pitch = pitch(b.pitch, b.transposed ? k : n);
+  require(std::max({m, n, k, a_pitch, b_pitch, c_pitch}) <= INT32_MAX,
+          "a matrix has a length or a stride of 2^31 elements or more; split it");
   if (should_stop()) return;
   ++callers_inside;
   if (is_exiting) {
@@ -89,8 +93,7 @@ void multiply_by_blas(int64_t m, int64_t n, int64_t k, Factor<T> a, Factor<T> b,
   }
   gemm<T>.load()(kRowMajor, a.transposed ? kTransposed : kAsItIs,
                  b.transposed ? kTransposed : kAsItIs, int(m), int(n), int(k), 1, a.data,
-                 pitch(a.pitch, a.transposed ? m : k), b.data, pitch(b.pitch, b.transposed ? k : n),
-                 add, c, pitch(c_pitch, n));
+                 int(a_pitch), b.data, int(b_pitch), add, c, int(pitch(c_pitch, n)));
   --callers_inside;
 }
 

@@ -23,7 +23,7 @@ struct SigmoidCrossEntropy {
 
   NL_INLINE V reduce(Element<V> e, V, V* terms) const {
     V a = e.sides[0] * (1 - e.other), b = e.sides[0] * e.sides[1] * e.other;
-    V tail = exp(minus_abs(e.x), 0);
+    V tail = tail_of(e.x);
     auto is_negative = e.x < 0;
     // The coefficient of the side on which the logit is wrong, and that of the other.
     V wrong = select(is_negative, b, a), right = select(is_negative, a, b);
@@ -33,11 +33,21 @@ struct SigmoidCrossEntropy {
       terms[0] = fma(a + b, excess, product_unless_zero(wrong, abs(e.x)));
     }
     if (!wants_gradient) return terms[0];
-    V slope = fma(-right, tail, wrong) / (1 + tail);
+    V slope = quotient_of_modest(fma(-right, tail, wrong), 1 + tail);
     return select(is_negative, -slope, slope) * (e.sides[2] * share);
   }
   NL_INLINE Row finish(Totals<V> totals) const { return {totals.sums[0] / divisor}; }
   NL_INLINE V result(Row, Element<V> kept) const { return kept.x; }
+
+  /// e^-|x|. The loss of 16-bit logits may be a float, so the exponent's rounding is made up for.
+  static NL_INLINE V tail_of(V x) {
+    if constexpr (V::has_half_result) {
+      V t = max(-abs(x), -kExpLimit<V>), exponent = t * std::numbers::log2e, rounded = exponent.native_exp2();
+      return fma(rounded, fma(exponent, -std::numbers::ln2, t), rounded);
+    } else {
+      return exp(minus_abs(x), 0);
+    }
+  }
 };
 
 }  // namespace nonlin::NL_ISA

@@ -16,7 +16,7 @@ struct Step {
   Pass pass;
   bool rounds, is_coarse;
   /// The op's struct, which the host has made.
-  T op[26];
+  T op[28];
   T flush_below;
   /// One without data is the result of the step before.
   Strided<> operands[kMaxOperands];

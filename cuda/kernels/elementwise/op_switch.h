@@ -10,9 +10,11 @@ namespace nonlin::cuda {
 enum class OpNumber { NL_FOR_EACH_OP(NL_OP_ENUMERATOR) };
 #undef NL_OP_ENUMERATOR
 
-template <class OpType, Pass kPass>
+template <template <class> class Function, class V, Pass kPass>
 struct Chosen {
-  using Op = OpType;
+  using Op = Function<V>;
+  /// For inputs that need none of its guards.
+  using Unguarded = Function<Vec<scalar::Moderate<typename V::Scalar>>>;
   static constexpr Pass pass = kPass;
   /// How many operands it reads.
   static constexpr int operands = requires { Op::reads_nothing; } ? 0 : operand_count(kPass);
@@ -28,15 +30,15 @@ struct Chosen {
 };
 
 #pragma nv_exec_check_disable
-template <class Op, class V, int kPass = 0, class Visit>
+template <template <class> class Function, class V, int kPass = 0, class Visit>
 NL_INLINE bool with_pass(Pass pass, Visit& visit) {
   if constexpr (kPass == kPassCount) {
     return false;
   } else {
-    if constexpr (scalar::kHasPass<Pass(kPass), Op, V>) {
-      if (pass == Pass(kPass)) return visit(Chosen<Op, Pass(kPass)>()), true;
+    if constexpr (scalar::kHasPass<Pass(kPass), Function<V>, V>) {
+      if (pass == Pass(kPass)) return visit(Chosen<Function, V, Pass(kPass)>()), true;
     }
-    return with_pass<Op, V, kPass + 1>(pass, visit);
+    return with_pass<Function, V, kPass + 1>(pass, visit);
   }
 }
 
@@ -47,7 +49,7 @@ NL_INLINE bool with_op(int index, Pass pass, Visit visit) {
   switch (OpNumber(index)) {
 #define NL_OP_CASE(name, Op) \
   case OpNumber::Op:         \
-    return with_pass<scalar::Op<V>, V>(pass, visit);
+    return with_pass<scalar::Op, V>(pass, visit);
     NL_FOR_EACH_OP(NL_OP_CASE)
 #undef NL_OP_CASE
   }

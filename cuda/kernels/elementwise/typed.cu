@@ -5,9 +5,32 @@ namespace nonlin::cuda {
 
 inline constexpr int kDensePacks = 2;
 
+/// With an `Unguarded`, a pack of moderate inputs takes that shorter way to the same bits.
+template <class Unguarded, Pass kPass, class Op, class V, int kWidth>
+NL_DEVICE void evaluate_pack(const Op& op, const V (&operands)[2][kWidth], V (&results)[kWidth]) {
+  if constexpr (!std::is_void_v<Unguarded>) {
+    bool is_moderate = true;
+#pragma unroll
+    for (V x : operands[0]) is_moderate &= all(op.moderate(x));
+    if (__builtin_expect(is_moderate, true)) {
+      using M = Vec<scalar::Moderate<typename V::Scalar>>;
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        const auto operand = [&](int which) { return operands[which][i].template as<M>(); };
+        results[i] = scalar::evaluate<kPass, M>(__builtin_bit_cast(Unguarded, op), operand).template as<V>();
+      }
+      return;
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) {
+    results[i] = scalar::evaluate<kPass, V>(op, [&](int which) { return operands[which][i]; });
+  }
+}
+
 // A thread loads two packs of each input before it uses any, to keep the memory busy. The op comes
 // ready made, so that no thread works on the parameters.
-template <class Op, Pass kPass, int kOperands, class S>
+template <class Op, Pass kPass, int kOperands, class S, class Unguarded>
 __global__ void __launch_bounds__(kThreads, sizeof(S) == 8 ? 2 : 4)
     dense_pass(const Op op, const DenseRun run, const Compute<S> flush_below) {
   using V = Vec<Compute<S>>;
@@ -40,10 +63,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(S) == 8 ? 2 : 4)
     V operands[2][kPackWidth<S>], results[kPackWidth<S>];
     packs[turn][0].unpack(operands[0]);
     packs[turn][1].unpack(operands[1]);
-#pragma unroll
-    for (int i = 0; i < kPackWidth<S>; ++i) {
-      results[i] = scalar::evaluate<kPass, V>(op, [&](int which) { return operands[which][i]; });
-    }
+    evaluate_pack<Unguarded, kPass>(op, operands, results);
     if (flush_below != 0) {
 #pragma unroll
       for (V& result : results) result = scalar::flushed(result, V::of(flush_below));
@@ -61,7 +81,10 @@ bool launch_dense(const Queue& queue, const Kernel& kernel, const DenseRun& run)
       using Op = typename C::template For<S>;
       has_kernel = std::is_same_v<Op, typename C::Op> || C::is_coarse_for(DType::float16, params);
       if (!has_kernel) return;
-      queue.launch(dense_pass<Op, C::pass, C::operands, S>, grid_for(run.packs, kDensePacks),
+      constexpr bool kSkipsGuards = std::is_same_v<S, float> && !is_from_y(C::pass) &&
+                                    requires(Op op, Vec<float> x) { op.moderate(x); };
+      using Unguarded = std::conditional_t<kSkipsGuards, typename C::Unguarded, void>;
+      queue.launch(dense_pass<Op, C::pass, C::operands, S, Unguarded>, grid_for(run.packs, kDensePacks),
                    scalar::make_op<Op>(params), run, Compute<S>(params.flush_below));
     }
   });

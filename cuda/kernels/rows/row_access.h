@@ -1,4 +1,5 @@
-// The ways to reach the elements of a row, which starts at `start` and is part of `array`.
+// The ways to reach the elements of a row, which starts at `start` and is part of `array`. A pack
+// lies `ahead` of the `first` of its batch, which lets the packs share most of their arithmetic.
 #pragma once
 
 #include "cuda/kernels/rows/row_plan.h"
@@ -13,11 +14,11 @@ struct GeneralRow {
   /// The last is how many packs a thread loads at a time, to keep the memory busy.
   static constexpr int width = 1, in_flight = 1;
 
-  static NL_DEVICE Packed load(const RowArray& array, const char* start, int64_t at) {
-    return {load_side(array, start, at)};
+  static NL_DEVICE Packed load(const RowArray& array, const char* start, int64_t first, int ahead) {
+    return {load_side(array, start, first + ahead)};
   }
-  static NL_DEVICE void store(const RowArray& array, char* start, int64_t at, Packed pack) {
-    store_as(start + array.along.offset(at), array.starts.dtype, pack.bits);
+  static NL_DEVICE void store(const RowArray& array, char* start, int64_t first, int ahead, Packed pack) {
+    store_as(start + array.along.offset(first + ahead), array.starts.dtype, pack.bits);
   }
   static NL_DEVICE T load_side(const RowArray& side, const char* start, int64_t at) {
     return load_as<T>(start + side.along.offset(at), side.starts.dtype);
@@ -30,11 +31,11 @@ struct TypedRow {
   using Packed = Pack<S, 1>;
   static constexpr int width = 1, in_flight = 8;
 
-  static NL_DEVICE Packed load(const RowArray& array, const char* start, int64_t at) {
-    return Packed::load(start + at * array.step());
+  static NL_DEVICE Packed load(const RowArray& array, const char* start, int64_t first, int ahead) {
+    return Packed::load(start + first * array.step() + ahead * array.step());
   }
-  static NL_DEVICE void store(const RowArray& array, char* start, int64_t at, Packed pack) {
-    pack.store(start + at * array.step());
+  static NL_DEVICE void store(const RowArray& array, char* start, int64_t first, int ahead, Packed pack) {
+    pack.store(start + first * array.step() + ahead * array.step());
   }
   /// A side holds this type, the compute type or bytes.
   static NL_DEVICE Compute<S> load_side(const RowArray& side, const char* start, int64_t at) {
@@ -60,12 +61,13 @@ struct PackedRow {
   using Mask = std::conditional_t<width == 8, uint64_t, std::conditional_t<width == 4, uint32_t, uint16_t>>;
 
   static NL_DEVICE const char* address(const char* start, int64_t at) { return start + at * sizeof(S); }
-  static NL_DEVICE Packed load(const RowArray&, const char* start, int64_t at) {
-    return Packed::load(address(start, at));
+  static NL_DEVICE Packed load(const RowArray&, const char* start, int64_t first, int ahead) {
+    return Packed::load(address(address(start, first), ahead));
   }
-  static NL_DEVICE void store(const RowArray&, char* start, int64_t at, Packed pack) {
+  static NL_DEVICE void store(const RowArray&, char* start, int64_t first, int ahead, Packed pack) {
     // A row that is read again should not be pushed out of the caches by the results.
-    kAligned ? pack.store(start + at * sizeof(S)) : pack.store_in_passing(start + at * sizeof(S));
+    S* to = reinterpret_cast<S*>(start) + first + ahead;
+    kAligned ? pack.store(to) : pack.store_in_passing(to);
   }
 
   static NL_DEVICE Mask load_mask(const RowArray& side, const char* start, int64_t at) {

@@ -14,7 +14,7 @@ struct RowLaunch : scalar::RowOpInfo<Op, V> {
                                   !traits.may_lack_other() && !traits.is_rare;
   /// What a thread holds. Element by element, the addresses take registers too.
   template <class Row>
-  static constexpr int items = scalar::RowOpInfo<Op, V>::has_place_sums ? 64 / sizeof(T) : traits.has_other || (traits.sides > 0 && (sizeof(T) == 8 || Row::width == 1)) ? 16 : 32;
+  static constexpr int items = scalar::RowOpInfo<Op, V>::has_place_sums ? 64 / sizeof(T) : traits.has_other || ((traits.sides > 0 || traits.has_labels) && (sizeof(T) == 8 || Row::width == 1)) ? 16 : 32;
   /// A block has 64 Ki registers, so that each of these threads has 128, 80 or 64.
   template <class Row, bool kHolds>
   static constexpr int threads = sizeof(T) == 8 || traits.sides > 0 ? 512

@@ -30,7 +30,7 @@ struct RowInputs {
 };
 
 /// Up to kPacks packs in registers, which are all loaded before the first is used. They lie `step`
-/// elements apart, from `first` on, and less than `reach` from it.
+/// elements apart, from `first` on.
 template <class Op, class V, class Row, int kPacks, class Index>
 class Batch {
  public:
@@ -38,8 +38,8 @@ class Batch {
   using Packed = typename Row::Packed;
   using Elements = scalar::Element<V>[Row::width];
 
-  NL_DEVICE Batch(const RowInputs<Op>& inputs, Index first, int step, int reach)
-      : inputs_(inputs), first_(first), step_(step), reach_(reach) {
+  NL_DEVICE Batch(const RowInputs<Op>& inputs, Index first, int step, int count)
+      : inputs_(inputs), first_(first), step_(step), count_(count) {
     const Rows& rows = inputs.rows;
     load(rows.x, inputs.x, x_);
     if constexpr (Op::traits.has_other) {
@@ -57,9 +57,11 @@ class Batch {
   NL_DEVICE void for_each_pack(Visit visit) const {
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
-      if (pack * abs(step_) < reach_) visit(pack, first_ + pack * step_);
+      if (pack < count_) visit(pack, first_ + pack * step_);
     }
   }
+
+  NL_DEVICE Packed x(int pack) const { return x_[pack]; }
 
   NL_DEVICE void unpack(int pack, Index at, Elements& elements) const {
     Vec<T> x[Row::width], other[Row::width];
@@ -75,11 +77,11 @@ class Batch {
     }
   }
 
-  NL_DEVICE void store(char* out, Index at, const Elements& elements) const {
+  NL_DEVICE void store(char* out, int pack, const Elements& elements) const {
     Vec<T> results[Row::width];
 #pragma unroll
     for (int i = 0; i < Row::width; ++i) results[i] = Vec<T>::of(elements[i].x.r[0]);
-    Row::store(inputs_.rows.out, out, at, Packed::of(results));
+    Row::store(inputs_.rows.out, out, first_, pack * step_, Packed::of(results));
   }
 
  private:
@@ -100,7 +102,7 @@ class Batch {
         });
       }
     }
-    for_each_pack([&](int pack, Index at) { packs[pack] = Row::load(array, start, at); });
+    for_each_pack([&](int pack, Index) { packs[pack] = Row::load(array, start, first_, pack * step_); });
   }
 
   NL_DEVICE void load_side(int side, int pack, Index at, Vec<T> (&values)[Row::width]) const {
@@ -127,10 +129,15 @@ class Batch {
 
   const RowInputs<Op>& inputs_;
   const Index first_;
-  const int step_, reach_;
+  const int step_, count_;
   Packed x_[kPacks] = {}, other_[kPacks] = {};
   uint64_t masks_[kPacks] = {};
 };
+
+/// How many of so many packs are this lane's.
+NL_DEVICE int turns_of(const Rows& rows, int lane, int packs) {
+  return rows.by_team.quotient(packs + rows.team - 1 - lane);
+}
 
 /// It is read once, and stays in registers.
 template <class Op, class V, class Row, int kItems>
@@ -140,7 +147,10 @@ class HeldShare {
   static constexpr int packs = kItems / Row::width;
 
   NL_DEVICE HeldShare(const RowInputs<Op>& inputs, int lane, int64_t, int64_t end)
-      : batch_(inputs, lane * Row::width, inputs.rows.team * Row::width, int(end) - lane * Row::width) {}
+      : batch_(inputs, lane * Row::width, inputs.rows.team * Row::width, turns_of(inputs.rows, lane, int(end) / Row::width)) {
+#pragma unroll
+    for (int pack = 0; kHoldsValues && pack < packs; ++pack) batch_.x(pack).unpack(values_[pack]);
+  }
 
   template <class Visit>
   NL_DEVICE void scan(Visit visit) const {
@@ -152,7 +162,7 @@ class HeldShare {
     for_each([&](int pack, int at, Elements& elements) {
       visit(elements, at);
 #pragma unroll
-      for (int i = 0; kKeeps && i < Row::width; ++i) kept_[pack][i] = elements[i].x;
+      for (int i = 0; kKeeps && i < Row::width; ++i) values_[pack][i].r[0] = elements[i].x.r[0];
     });
   }
 
@@ -160,29 +170,31 @@ class HeldShare {
   template <class Visit, class Observe>
   NL_DEVICE void write(char* out, Visit visit, Observe observe) const {
     for_each([&](int pack, int at, Elements& elements) {
-#pragma unroll
-      for (int i = 0; kKeeps && i < Row::width; ++i) elements[i].x = kept_[pack][i];
       observe(pack, elements);
       visit(elements, at);
-      if (!scalar::RowOpInfo<Op, V>::has_place_sums || out) batch_.store(out, at, elements);
+      if (!scalar::RowOpInfo<Op, V>::has_place_sums || out) batch_.store(out, pack, elements);
     });
   }
 
  private:
   using Elements = scalar::Element<V>[Row::width];
   static constexpr bool kKeeps = scalar::RowOpInfo<Op, V>::keeps;
+  /// Otherwise 16-bit elements stay in their packs, which take half the registers.
+  static constexpr bool kHoldsValues = kKeeps || Row::width == 1;
 
   template <class Visit>
   NL_DEVICE void for_each(Visit visit) const {
     batch_.for_each_pack([&](int pack, int at) {
       Elements elements;
       batch_.unpack(pack, at, elements);
+#pragma unroll
+      for (int i = 0; kHoldsValues && i < Row::width; ++i) elements[i].x.r[0] = values_[pack][i].r[0];
       visit(pack, at, elements);
     });
   }
 
   const Batch<Op, V, Row, packs, int> batch_;
-  V kept_[packs][Row::width];
+  Vec<typename V::Scalar> values_[packs][Row::width];
 };
 
 /// Of any length. It is read again for each stage, a few packs at a time, and then mostly comes from
@@ -197,20 +209,20 @@ class StreamedShare {
 
   template <class Visit>
   NL_DEVICE void scan(Visit visit) const {
-    sweep<1>(inputs_.x, [&](auto&, auto& elements, int64_t at) { visit(elements, at); });
+    sweep<1>(inputs_.x, [&](auto&, int, auto& elements, int64_t at) { visit(elements, at); });
   }
 
   template <class Visit>
   NL_DEVICE void sum(Visit visit) const {
     // An op that writes as it sums gets the same sums when it has nothing to write.
-    sweep<Op::traits.is_local ? 1 : -1>(nullptr, [&](auto&, auto& elements, int64_t at) { visit(elements, at); });
+    sweep<Op::traits.is_local ? 1 : -1>(nullptr, [&](auto&, int, auto& elements, int64_t at) { visit(elements, at); });
   }
 
   template <class Visit, class Observe>
   NL_DEVICE void write(char* out, Visit visit, Observe) const {
-    sweep<1>(out, [&](auto& batch, auto& elements, int64_t at) {
+    sweep<1>(out, [&](auto& batch, int pack, auto& elements, int64_t at) {
       visit(elements, at);
-      batch.store(out, at, elements);
+      batch.store(out, pack, elements);
     });
   }
 
@@ -219,12 +231,12 @@ class StreamedShare {
   static constexpr int kPacks = (Row::in_flight + Op::traits.has_other) / (1 + Op::traits.has_other);
 
   template <class Access, int kCount, class Visit>
-  NL_DEVICE void visit_batch(int64_t first, int step, int reach, Visit visit) const {
-    const Batch<Op, V, Access, kCount, int64_t> batch(inputs_, first, step, reach);
+  NL_DEVICE void visit_batch(int64_t first, int step, int count, Visit visit) const {
+    const Batch<Op, V, Access, kCount, int64_t> batch(inputs_, first, step, count);
     batch.for_each_pack([&](int pack, int64_t at) {
       scalar::Element<V> elements[Access::width];
       batch.unpack(pack, at, elements);
-      visit(batch, elements, at);
+      visit(batch, pack, elements, at);
     });
   }
 
@@ -240,8 +252,8 @@ class StreamedShare {
     const int64_t body = length - head - tail;
 #pragma unroll 1
     for (int64_t done = lane_ * kWidth; done < body; done += kPacks * kWidth * team) {
-      const int reach = int(std::min<int64_t>(body - done, INT32_MAX));
-      visit_batch<Row, kPacks>(first + kDirection * done, kDirection * kWidth * team, reach, visit);
+      const int count = turns_of(inputs_.rows, 0, int(std::min<int64_t>(body - done, 1 << 30)) / kWidth);
+      visit_batch<Row, kPacks>(first + kDirection * done, kDirection * kWidth * team, count, visit);
     }
     if constexpr (kWidth > 1) {
 #pragma unroll 1

@@ -10,6 +10,7 @@ from nonlin._array.layouts import dense_strides, owner_of
 from nonlin._array.remote import RemoteArray
 from nonlin._array.types import Array, DType
 from nonlin._core import BackendError
+from nonlin._device.borrowed import Borrowed
 from nonlin._device.device import HOST
 from nonlin._device.gpu import LEGACY_STREAM, device_name, device_named, transfer
 from nonlin._runtime.cuda import cuda
@@ -33,8 +34,11 @@ def device_of(array: Array) -> tuple[int, int]:
     return (_CUDA, int(index)) if index else (_CPU, 0)
 
 
-def imported(function: str, source: Any, stream: int = LEGACY_STREAM) -> Array:
-    """A view of another library's array. On a GPU, its producer makes `stream` wait for it."""
+def imported(function: str, source: Any, stream: int | None = None) -> Array:
+    """A view of another library's array. On a GPU, its producer makes our stream wait for it.
+
+    That is the legacy default stream, unless `stream` gives the producer's own.
+    """
     if not hasattr(source, "__dlpack_device__"):
         raise TypeError(
             f"{function}: got a {type(source).__name__}, which is on no device; "
@@ -59,6 +63,8 @@ def imported(function: str, source: Any, stream: int = LEGACY_STREAM) -> Array:
     strides = [(step * dtype.itemsize + 2**63) % 2**64 - 2**63 for step in steps]
     if not on_gpu:
         return _core.array_at(owner, address, shape, strides, dtype, writable)
+    if stream is None:
+        owner = Borrowed(owner, index)
     return RemoteArray.at(f"cuda:{index}", owner, address, shape, strides, dtype, writable=writable)
 
 

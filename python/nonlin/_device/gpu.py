@@ -35,9 +35,9 @@ class Gpu(Device):
 
     def named_backend(self, name: str) -> Backend:
         if name == "cuda":
-            return cuda.backend(self.index, self.stream)
+            return cuda.backend(self.index, self.stream, self._allocate)
         load_cudnn()
-        return cuda.cudnn_backend(self.index, self.stream)
+        return cuda.cudnn_backend(self.index, self.stream, self._allocate)
 
     def allocate(self, size: int) -> tuple[object, int]:
         if self._allocate:
@@ -49,23 +49,26 @@ class Gpu(Device):
         load_cublas()
 
     def admit(self, function: str, name: str, array: Array) -> Array:
-        if isinstance(array, np.ndarray) and array.ndim == 0:
-            # A number travels as a kernel's argument, since an upload might wait for the stream.
-            # Its bytes are the first of a float64, which the kernel stores as it is.
-            dtype, carrier = np.dtype(array.dtype.type), np.zeros(1)
-            carrier.view(dtype)[0] = array
-            stored = self.empty((), carrier.dtype)
-            fill = Kernel("constant", carrier.tolist(), Pass.forward)
-            self.own_backend.elementwise([(fill, (stored,))], [stored])
-            return RemoteArray.at(
-                self.name, owner_of(stored), _core.address_of(stored), (), (), dtype
-            )
-        self.check_holds(function, name, array)
-        return array
+        return admitted(self, function, name, array)
 
     def check_holds(self, function: str, name: str, array: Array) -> None:
         if device_name(array) != self.name:
             raise mixed_devices(function, name, device_name(array), self.name)
+
+
+def admitted(device: Device, function: str, name: str, array: Array) -> Array:
+    """For a GPU, or a recording of one."""
+    if not (isinstance(array, np.ndarray) and array.ndim == 0):
+        device.check_holds(function, name, array)
+        return array
+    # A number travels as a kernel's argument, since an upload might wait for the stream.
+    # Its bytes are the first of a float64, which the kernel stores as it is.
+    dtype, carrier = np.dtype(array.dtype.type), np.zeros(1)
+    carrier.view(dtype)[0] = array
+    stored = device.empty((), carrier.dtype)
+    fill = Kernel("constant", carrier.tolist(), Pass.forward)
+    device.own_backend.elementwise([(fill, (stored,))], [stored])
+    return RemoteArray.at(device.name, owner_of(stored), _core.address_of(stored), (), (), dtype)
 
 
 def mixed_devices(function: str, name: str, found: str, expected: str) -> BackendError:

@@ -1,7 +1,5 @@
 """JAX arrays, outside its transformations. They are read through DLPack, and never written."""
 
-import functools
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -10,7 +8,6 @@ import numpy as np
 
 from nonlin._array.types import Array
 from nonlin._device import dlpack
-from nonlin._device.device import HOST
 from nonlin._device.gpu import device_name, device_named
 from nonlin._interop.checks import check_real, out_name
 from nonlin._ops.dispatch import call_plain
@@ -41,8 +38,6 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
         for name, result in results.items()
         if name not in outs
     }
-    if device is not HOST:
-        _keeper().submit(_keep_until_ready, views, made)
     return {**made, **outs}
 
 
@@ -74,13 +69,3 @@ def _view(function: str, name: str, array: Any) -> Array:
             "so pass each of its addressable_shards, or move it with jax.device_put"
         )
     return dlpack.imported(function, array)
-
-
-@functools.cache
-def _keeper() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, "nonlin-jax")
-
-
-def _keep_until_ready(inputs: Values, results: Values) -> None:
-    """JAX reuses a freed array's memory at once, not knowing that our stream has yet to read it."""
-    jax.block_until_ready(results)

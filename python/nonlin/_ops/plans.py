@@ -18,7 +18,8 @@ import numpy as np
 from nonlin import _core
 from nonlin._array.types import Array
 from nonlin._device.device import HOST
-from nonlin._device.recording import Recording, buffer_of
+from nonlin._device.gpu import Gpu, admitted
+from nonlin._device.recording import Buffer, Recording, buffer_of
 from nonlin._ops.op import Op, Values
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -31,12 +32,17 @@ class Kind:
 
     #: Whether a call that is long enough to release the GIL may have a plan too.
     plans_long_calls = True
+    #: Where the call runs, unless that is the host.
+    gpu: Gpu | None = None
 
     def array_of(self, operand: Any) -> Any:
         return operand
 
     def allocator(self, like: Any, result: Any) -> tuple[Any, Any]:
-        """For Plan::results in C++. `like` has the layout of `result`, and no memory."""
+        """For Plan::results in C++. `like` has the layout of `result`, and no memory.
+
+        For a GPU's scratch memory, `like` is its size and `result` is None.
+        """
         return like, None
 
     def finish(self, op: Op, values: Values, places: dict[str, int], result: Any) -> Finish | None:
@@ -103,11 +109,14 @@ def _plan(run: Run, operands: list[Any], returned: Any, is_long: bool) -> tuple[
     ):
         return None
 
-    recording = Recording(HOST)
+    gpu = run.kind.gpu
+    recording = _GpuRecording(gpu) if gpu else Recording(HOST)
     inputs = list(map(recording.placeholder, arrays))
     values = {**run.values, **{name: inputs[number] for name, number in places.items()}}
     results: dict[str, Any] = run.op.compute(recording, values, {})
-    graph = _graph(recording, [*inputs, *results.values()])
+    buffers = list(map(buffer_of, [*inputs, *results.values()]))
+    scratch = [buffer for buffer in recording.buffers if gpu and buffer not in buffers]
+    graph = _graph(recording, [*inputs, *results.values()], scratch)
     parts = {n: run.kind.finish(run.op, run.values, places, run.results[n]) for n in results}
     if isinstance(returned, dict):
         finish: Finish | None = _by_name(parts)
@@ -118,20 +127,35 @@ def _plan(run: Run, operands: list[Any], returned: Any, is_long: bool) -> tuple[
     else:
         return None
     allocators = [run.kind.allocator(a.layout, run.results[n]) for n, a in results.items()]
+    if scratch:
+        allocators += [run.kind.allocator(buffer.size, None) for buffer in scratch]
+        finish = finish and _without_scratch(finish, len(results), len(allocators))
     # The steps hold the arrays that Python numbers became.
     return graph and (graph, allocators, finish, is_long, recording.steps)
 
 
-def _graph(recording: Recording, arrays: list[Array]) -> _core.Graph | None:
-    """None if a result is a view, or if the op needs scratch memory."""
-    buffers = list(map(buffer_of, arrays))
-    if len(buffers) != len(recording.buffers) or set(buffers) != recording.buffers:
+class _GpuRecording(Recording):
+    """A number is stored anew by each run, so that a CUDA graph of it needs no memory of ours."""
+
+    admit = admitted
+
+
+def _graph(recording: Recording, arrays: list[Array], scratch: list[Buffer]) -> _core.Graph | None:
+    """None if a result is a view, or if the op needs other memory or more than one backend."""
+    buffers = [*map(buffer_of, arrays), *scratch]
+    backends = {step.backend for step in recording.steps} or {recording.backend_names[0]}
+    if len(buffers) != len(recording.buffers) or set(buffers) != recording.buffers or len(backends) > 1:
         return None
-    slots = [(_core.address_of(a), b.size) for a, b in zip(arrays, buffers, strict=True) if b]
-    graph = _core.Graph(_core.cpu, slots)
+    addresses = [*map(_core.address_of, arrays), *(buffer.address for buffer in scratch)]
+    slots = [(address, b.size) for address, b in zip(addresses, buffers, strict=True) if b]
+    graph = _core.Graph(recording.real.named_backend(*backends), slots)
     for step in recording.steps:
         getattr(graph, step.method)(*step.args)
     return graph
+
+
+def _without_scratch(finish: Finish, start: int, end: int) -> Finish:
+    return lambda *given: finish(*given[:start], *given[end:])
 
 
 def _by_name(parts: dict[str, Finish | None]) -> Finish:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from nonlin._core import BackendError
@@ -17,7 +18,8 @@ else:
     class _Extension:
         def __getattr__(self, name: str) -> Any:
             try:
-                return getattr(importlib.import_module("nonlin._cuda"), name)
+                module = sys.modules.get("nonlin._cuda") or importlib.import_module("nonlin._cuda")
+                return getattr(module, name)
             except ModuleNotFoundError:
                 raise BackendError(f"this build has no CUDA backend; {_HOW_TO_BUILD}") from None
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from typing import Any, SupportsIndex
 
 from nonlin import _core
@@ -11,6 +12,8 @@ from nonlin._runtime.cpus import usable_cpus
 #: In bytes, for the cache of results in C++ and for each of `caches`, which adapters add to.
 cache_limit = 256 << 20
 caches: list[dict[int, Any]] = []
+#: What else empty_cache() calls.
+releases: list[Callable[[], None]] = []
 
 
 def set_num_threads(n: SupportsIndex) -> None:
@@ -28,6 +31,8 @@ def empty_cache() -> None:
     _core.empty_cache()
     for cache in caches:
         cache.clear()
+    for release in releases:
+        release()
     if cuda := sys.modules.get("nonlin._cuda"):
         cuda.empty_cache()
 

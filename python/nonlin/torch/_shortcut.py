@@ -1,4 +1,4 @@
-"""An activation of a plain CPU tensor, straight to the activation's own shortcut in C++."""
+"""An activation of a plain tensor, straight to its plan, or on the CPU to its shortcut in C++."""
 
 import copy
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from nonlin._array.snapshots import may_change
-from nonlin._core import flush_choice, limit_threads
+from nonlin._core import backend_choice, flush_choice, limit_threads
 from nonlin._interop.torch import memory, modes, preferred
 from nonlin._interop.torch.memory import array_of, new_like
 from nonlin._ops.activations.activation import Activation
@@ -37,8 +37,7 @@ def activate(
 def _is_plain(x: torch.Tensor) -> bool:
     return (
         type(x) in modes.PLAIN_TYPES
-        and x.dtype in _TYPES
-        and x.is_cpu
+        and (x.dtype in _TYPES if x.is_cpu else backend_choice.get() is None and x.is_cuda)
         and x.layout is torch.strided
         and x.ndim > 0
         and not (x.is_nested or modes.is_watched())
@@ -56,7 +55,8 @@ def _is_like(saved: torch.Tensor, dy: torch.Tensor) -> bool:
 
 @planned
 def _forward(x: torch.Tensor, activation: Activation, params: Params, flush: Flush) -> torch.Tensor:
-    if observed.get() is not None:  # A plan is made from an op.
+    if observed.get() is not None or not x.is_cpu:  # A plan is made from an op.
+        memory.check_tensor(activation.__name__, "x", x)
         op = Forward(activation.__name__, activation._declaration, params, flush=flush)
         return memory.run(op, {"x": x}, {})[OUT]
     array = array_of(activation.__name__, "input", x)
@@ -75,7 +75,7 @@ def _backward(
     flushes: bool,
 ) -> torch.Tensor:
     # Hooks may have put any tensor in the place of the saved one.
-    is_direct = not torch.is_grad_enabled() and _is_plain(dy) and _is_like(saved, dy)
+    is_direct = not torch.is_grad_enabled() and dy.is_cpu and _is_plain(dy) and _is_like(saved, dy)
     if not is_direct or observed.get() is not None:
         op = Backward(f"{activation.__name__}.backward", activation._declaration, params)
         return _run(apply, flushes, op, {"dy": dy, name: saved})

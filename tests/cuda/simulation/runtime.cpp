@@ -1,4 +1,5 @@
 // The calls of the CUDA runtime, with the rules that a capture sets for them.
+#include <condition_variable>
 #include <cstdlib>
 #include <deque>
 #include <map>
@@ -24,7 +25,7 @@ namespace simulation {
 namespace {
 
 constexpr int kDevices = 2;
-constexpr size_t kDeviceBytes = size_t{16} << 30, kLongestLog = 1 << 16;
+constexpr size_t kDeviceBytes = size_t{16} << 30, kMostFilled = 256 << 20, kLongestLog = 1 << 16;
 
 struct Allocation {
   std::shared_ptr<void> owner;
@@ -37,13 +38,25 @@ struct State {
   std::map<void*, Allocation> allocations;
   std::map<cudaStream_t, CUgraph_st> captures;
   size_t bytes = 0, base_bytes = 0, peak_bytes = 0;
+  std::set<int> contexts;
+  bool is_busy = false, runs_work = true;
+  std::condition_variable idle;
   uintptr_t next_stream = 0x5eed0000;
 };
 
 /// Never destroyed, since Python may free memory late in its exit.
 State& state = *new State;
 thread_local int device = 0;
+thread_local bool has_context = false;
 thread_local std::string launch_failure;
+
+int get_context(void** context) {
+  return *context = reinterpret_cast<void*>(has_context ? uintptr_t(1 + device) : 0), 0;
+}
+int set_context(void* context) {
+  if ((has_context = context)) device = int(uintptr_t(context)) - 1;
+  return 0;
+}
 
 void note(const char* what, uintptr_t first, cudaStream_t second) {
   if (state.log.size() == kLongestLog) state.log.pop_front();
@@ -79,6 +92,21 @@ std::vector<Event> take_log() {
   return {log.begin(), log.end()};
 }
 
+std::set<int> take_contexts() {
+  const std::lock_guard lock(state.mutex);
+  return std::exchange(state.contexts, {});
+}
+
+void set_busy(bool is_busy) {
+  const std::lock_guard lock(state.mutex);
+  state.is_busy = is_busy;
+  state.idle.notify_all();
+}
+
+void set_runs_work(bool runs) { state.runs_work = runs; }
+
+size_t bytes_in_use() { return state.bytes; }
+
 size_t take_peak_bytes() {
   const std::lock_guard lock(state.mutex);
   return std::exchange(state.peak_bytes, state.bytes) -
@@ -88,6 +116,7 @@ size_t take_peak_bytes() {
 void enqueue(cudaStream_t stream, std::function<void()> work) {
   const std::lock_guard lock(state.mutex);
   if (CUgraph_st* capture = capture_of(stream)) return capture->work.push_back(std::move(work));
+  if (!state.runs_work) return;
   note("launch", device, stream);
   work();
 }
@@ -127,6 +156,11 @@ const char* cudaGetErrorString(cudaError_t status) {
 }
 
 cudaError_t cudaDriverGetVersion(int* version) { return *version = CUDART_VERSION, cudaSuccess; }
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** address, unsigned, unsigned long long, void*) {
+  const bool is_getter = std::string(name) == "cuCtxGetCurrent";
+  *address = is_getter ? reinterpret_cast<void*>(get_context) : reinterpret_cast<void*>(set_context);
+  return is_getter || std::string(name) == "cuCtxSetCurrent" ? cudaSuccess : cudaErrorInvalidValue;
+}
 cudaError_t cudaGetDeviceCount(int* count) { return *count = kDevices, cudaSuccess; }
 // Few multiprocessors, so that a small array already makes each take several turns.
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) { return *value = 2, cudaSuccess; }
@@ -134,7 +168,9 @@ cudaError_t cudaGetDevice(int* current) { return *current = device, cudaSuccess;
 
 cudaError_t cudaSetDevice(int chosen) {
   if (chosen < 0 || chosen >= kDevices) return cudaErrorInvalidDevice;
-  return device = chosen, cudaSuccess;
+  const std::lock_guard lock(state.mutex);
+  state.contexts.insert(chosen);
+  return device = chosen, has_context = true, cudaSuccess;
 }
 
 cudaError_t cudaDeviceSynchronize() {
@@ -150,7 +186,10 @@ cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps* prope
   return cudaSuccess;
 }
 cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t, int, void*) { return cudaSuccess; }
-cudaError_t cudaMemPoolTrimTo(cudaMemPool_t, size_t) { return cudaSuccess; }
+cudaError_t cudaMemPoolTrimTo(cudaMemPool_t pool, size_t) {
+  const std::lock_guard lock(state.mutex);
+  return note("trim", uintptr_t(pool), nullptr), cudaSuccess;
+}
 
 cudaError_t cudaMallocFromPoolAsync(void** data, size_t size, cudaMemPool_t pool,
                                     cudaStream_t stream) {
@@ -159,7 +198,7 @@ cudaError_t cudaMallocFromPoolAsync(void** data, size_t size, cudaMemPool_t pool
   if (size > kDeviceBytes - state.bytes || posix_memalign(data, 256, size) != 0) {
     return cudaErrorMemoryAllocation;
   }
-  std::memset(*data, 0xff, size);
+  if (size < kMostFilled) std::memset(*data, 0xff, size);
   const std::shared_ptr<void> owner(*data, std::free);
   state.allocations[*data] = {owner, size};
   state.peak_bytes = std::max(state.peak_bytes, state.bytes += size);
@@ -223,6 +262,14 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
 }
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   return event->stream = stream, cudaSuccess;
+}
+cudaError_t cudaEventQuery(cudaEvent_t) {
+  const std::lock_guard lock(state.mutex);
+  return state.is_busy ? cudaErrorNotReady : cudaSuccess;
+}
+cudaError_t cudaEventSynchronize(cudaEvent_t) {
+  std::unique_lock lock(state.mutex);
+  return state.idle.wait(lock, [] { return !state.is_busy; }), cudaSuccess;
 }
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete event, cudaSuccess; }
 

@@ -5,20 +5,29 @@
 #include <cuda_runtime.h>
 
 #include <functional>
+#include <set>
 #include <string>
 #include <tuple>
 #include <vector>
 
 namespace simulation {
 
-/// ("launch", device, stream), ("wait", waiting stream, awaited stream) or ("synchronize", device,
-/// stream or 0).
+/// ("launch", device, stream), ("wait", waiting stream, awaited stream), ("synchronize", device,
+/// stream or 0) or ("trim", device, 0).
 using Event = std::tuple<std::string, uintptr_t, uintptr_t>;
 
 /// What has happened since the last call, or the latest part of it if that is very long.
 std::vector<Event> take_log();
+size_t bytes_in_use();
 /// The most that was allocated at once since the last call, beyond what was then.
 size_t take_peak_bytes();
+
+/// The devices that have been selected since the last call, which makes a context on each.
+std::set<int> take_contexts();
+/// While the GPUs are busy, no event is reached.
+void set_busy(bool is_busy);
+/// Without that, what is queued is dropped, so that the host's own time can be measured.
+void set_runs_work(bool runs);
 
 /// Each thread runs as far as it can before the next one starts, in this order of threads and
 /// blocks. A missing barrier then shows in one order or the other.

@@ -19,18 +19,22 @@ from arrays import (
 
 @every_case
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.usefixtures("kernels")
-def test_position_and_neighbours_do_not_matter(case, dtype):
+def test_position_and_neighbours_do_not_matter(case, dtype, kernels):
+    def derivative_at(x):
+        found = derivative(activation, order, case.params, x=x)
+        # A GPU's arithmetic does not keep a NaN's payload.
+        return np.where(np.isnan(found), dtype(np.nan), found) if kernels == "cuda" else found
+
     marked_nan = (np.array([np.nan], dtype).view(f"u{dtype().itemsize}") + 0x155).view(dtype)[0]
     odd = [marked_nan, -marked_nan, np.inf, -np.inf, 1e30, -1e30, -9, -25, 0, -0.0, 1e-41]
     values = np.concatenate([normal(20, dtype), np.array(odd, dtype)])
     activation = activation_of(case)
     for order in range(3):
-        among_equals = derivative(activation, order, case.params, x=values.repeat(128))
+        among_equals = derivative_at(values.repeat(128))
         expected = among_equals[::128]
         assert_same_bits(among_equals, expected.repeat(128))
         # 31 values, so each meets every lane.
-        mixed = derivative(activation, order, case.params, x=np.tile(values, 65))
+        mixed = derivative_at(np.tile(values, 65))
         assert_same_bits(mixed, np.tile(expected, 65))
 
 
@@ -57,7 +61,7 @@ def test_moderate_inputs_get_the_same_bits_as_any(case, dtype):
 @pytest.mark.parametrize(
     ("name", "parameter"),
     [("elu", "alpha"), ("swish", "beta"), ("softplus", "beta"), ("stanh", "scale_a"),
-     ("stanh", "scale_b"), ("soft_relu", "threshold")],
+     ("stanh", "scale_b"), ("soft_relu", "threshold"), ("pow", "factor")],
 )  # fmt: skip
 @pytest.mark.usefixtures("kernels")
 def test_moderate_parameters_get_the_same_bits_as_any(name, parameter):

@@ -1,5 +1,7 @@
 """PyTorch's CUDA tensors: the same results as on the CPU, on its stream and in its memory."""
 
+import math
+
 import gpu
 import nonlin as nl
 import nonlin.torch as nt
@@ -60,6 +62,59 @@ def test_data_does_not_move_by_itself():
             nl.gelu.backward(other, x=x)
     with pytest.raises(nl.BackendError, match="out is on cpu"):
         nl.gelu(x, out=x.cpu())
+
+
+def test_a_torch_graph_replays_calls_with_scratch_memory():
+    x, weight = torch.randn(512, 256, device="cuda"), torch.randn(256, device="cuda")
+    labels = torch.randint(256, (512,), device="cuda")
+    lent = torch.from_dlpack(nl.Tensor([1.0], device="cuda").__dlpack__(stream=-1))
+
+    def step():
+        loss, dx = nl.cross_entropy.value_and_grad(nl.gelu(x), labels)
+        return loss, *nl.rms_norm.backward(dx, x, weight)
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for _ in range(20):  # Some calls take the long way, and some a plan.
+            results = step()
+        del lent
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(results, step(), rtol=0, atol=0)
+
+
+HUGE = {
+    "dense": lambda x: nl.gelu(x),
+    "strided": lambda x: nl.tanh.backward(x[:, :1], x=x),
+    "gated": lambda x: nl.gated.backward(x, x, x).gate,
+    "softmax": lambda x: nl.softmax(x),
+    "odd rows": lambda x: nl.log_softmax(x[:, 1:]),
+    "norm": lambda x: nl.rms_norm.backward(x, x + 1, x[0]).x,
+    "loss": lambda x: nl.cross_entropy.backward(1.0, x, x[:, 0].long().abs(), reduction="sum"),
+    "lrn": lambda x: nl.lrn(x.view(-1, 32, 32), alpha=1.0).view_as(x),
+}
+
+
+def test_more_than_2_to_the_31_elements():
+    """In one test, so that several processes do not take this much memory at once."""
+    if torch.cuda.mem_get_info()[0] < 32 << 30:
+        pytest.skip("needs 32 GiB on the GPU")
+    block = torch.randn(1021, 1024, device="cuda").bfloat16()
+    x = block.repeat(2060, 1)
+    for name, call in HUGE.items():
+        found, expected = call(x), call(block)
+        assert found.numel() > 2**31
+        assert (found.view(-1, *expected.shape) == expected).all(), name
+        del found
+
+    row = x.view(-1)[:-3].zero_()
+    row[-1] = 22
+    total = len(row) - 1 + math.exp(22)
+    assert nl.logsumexp(row).item() == pytest.approx(math.log(total), rel=2**-8)
+    ends = nl.softmax(row, out=row)[[0, -2, -1]].tolist()
+    assert ends == pytest.approx([1 / total, 1 / total, math.exp(22) / total], rel=2**-7, abs=0)
+    del x, row
+    torch.cuda.empty_cache()
 
 
 def test_compiled():

@@ -88,6 +88,23 @@ def numpy_calls_on(backend):
         yield
 
 
+@contextmanager
+def torch_device():
+    """Its name. In the simulation, whose memory is the host's, CPU tensors pose as CUDA's."""
+    import torch
+    from nonlin._interop.torch import private
+
+    require("cuda")
+    if not is_simulated():
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA build of PyTorch")
+        yield "cuda"
+        return
+    pose = {"is_cpu": False, "is_cuda": True, "get_device": (0).__int__}
+    with mock.patch.multiple(torch.Tensor, **pose), mock.patch.object(private, "current_stream", lambda _: 77):
+        yield "cpu"
+
+
 def _through_gpu(op, values, outs):
     uploaded = {}
 

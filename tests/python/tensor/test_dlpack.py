@@ -135,8 +135,40 @@ def test_only_another_stream_waits_for_ours(stream, waits):
     cuda.take_log()
     capsule = nl.exp(tensor).__dlpack__(stream=stream)
     assert cuda.take_log() == [("launch", 0, 1)] + [("wait", stream, 1)] * waits
-    del capsule  # Memory that another stream had cannot be freed in the order of ours.
-    assert ("synchronize" in [entry[0] for entry in cuda.take_log()]) == (stream not in (None, 1))
+    del capsule
+    assert cuda.take_log() == []
+
+
+@pytest.mark.gpu
+def test_borrowed_memory_goes_back_only_when_our_work_on_it_is_done():
+    gpu.require_simulation()
+    for is_busy in (False, True):
+        lender = nl.Tensor([1.0, 2.0], device="cuda")
+        alive, borrowed = weakref.ref(lender._array.layout), nl.from_dlpack(Foreign(lender))
+        cuda.set_busy(is_busy)
+        try:
+            nl.exp(borrowed)
+            del lender, borrowed
+            gc.collect()
+            assert (alive() is not None) == is_busy
+        finally:
+            cuda.set_busy(False)
+        nl.empty_cache()
+        assert alive() is None
+
+
+@pytest.mark.gpu
+def test_torch_does_not_reuse_what_our_stream_has_yet_to_read():
+    gpu.require_real()
+    nl.square(nl.from_dlpack(torch.ones(1 << 20, device="cuda")))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        borrowed = nl.from_dlpack(torch.full((1 << 20,), 3.0, device="cuda"))
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            torch.cuda._sleep(200_000_000)
+        result = nl.square(borrowed)
+        del borrowed
+        torch.zeros(1 << 20, device="cuda")
+    assert (result.numpy() == 9).all()
 
 
 @pytest.mark.gpu

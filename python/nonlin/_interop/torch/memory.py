@@ -14,9 +14,9 @@ from nonlin._array.types import Array, DType, real_array
 from nonlin._core import BackendError, array_at, limit_threads
 from nonlin._device.device import Device, Host
 from nonlin._device.dlpack import bfloat16
-from nonlin._device.gpu import Gpu
 from nonlin._interop.checks import check_real
 from nonlin._interop.torch import private, storages
+from nonlin._interop.torch.gpus import gpu_of, torch_type
 from nonlin._interop.torch.plans import TorchKind
 from nonlin._ops.op import Op, Values
 from nonlin._ops.plans import Run, observed, planned
@@ -52,16 +52,18 @@ def array_of(function: str, name: str, tensor: torch.Tensor) -> Array:
     strides = [step * item_size for step in tensor.stride()]
     if tensor.is_cpu:
         return array_at(tensor, address, tensor.shape, strides, dtype, True)
-    return RemoteArray.at(str(tensor.device), tensor, address, tensor.shape, strides, dtype)
+    return RemoteArray.at(f"cuda:{tensor.get_device()}", tensor, address, tensor.shape, strides, dtype)
 
 
 def tensor_of(result: Array) -> torch.Tensor:
     """Of a new array. It is no view to autograd, which would forbid changing it in place."""
     if isinstance(result, RemoteArray):
         memory: torch.Tensor = result.owner
-        steps = [stride // result.dtype.itemsize for stride in result.strides]
-        tensor = memory.new_empty(0, dtype=getattr(torch, result.dtype.name))
-        return tensor.set_(memory.untyped_storage(), 0, result.shape, steps)
+        steps = tuple([stride // result.dtype.itemsize for stride in result.strides])
+        dtype = torch_type(result.dtype)
+        if (memory.dtype, memory.shape, memory.stride()) == (dtype, result.shape, steps):
+            return memory
+        return memory.new_empty(0, dtype=dtype).set_(memory.untyped_storage(), 0, result.shape, steps)
     if not isinstance(result.base, torch.Tensor):  # A view, or NumPy's own.
         result = np.asarray(_HOST.copy(result))
     return result.base
@@ -113,17 +115,11 @@ def new_like(tensor: torch.Tensor, array: Array) -> tuple[torch.Tensor, Array]:
     return tensor_of(view), view
 
 
-def allocate(device: torch.device, size: int) -> tuple[torch.Tensor, int]:
-    memory = torch.empty(size, dtype=torch.uint8, device=device)
-    return memory, memory.data_ptr()
-
-
 def device_for(values: Iterable[object]) -> Device:
     """The device itself refuses what lies elsewhere."""
     for value in values:
         if isinstance(value, torch.Tensor) and not value.is_cpu:
-            stream = torch.cuda.current_stream(value.device).cuda_stream
-            return Gpu(value.device.index, stream, functools.partial(allocate, value.device))
+            return gpu_of(value)
     return _HOST
 
 
@@ -141,7 +137,7 @@ def run(op: Op, values: Values, outs: Values) -> dict[str, Any]:
             torch.autograd.graph.increment_version(out)
     tensors = {name: outs[name] if name in outs else tensor_of(a) for name, a in results.items()}
     if (runs := observed.get()) is not None:
-        kind = TorchKind(functools.partial(array_of, op.function, "an operand"))
+        kind = TorchKind(functools.partial(array_of, op.function, "an operand"), device)
         runs.append(Run(kind, op, values, outs, tensors))
     return tensors
 

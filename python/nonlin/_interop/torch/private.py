@@ -1,6 +1,7 @@
 """Every private interface of PyTorch that nonlin uses, and why no public one will do."""
 
 import functools
+from typing import Any
 
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -22,6 +23,8 @@ is_alias = torch._C._is_alias_of
 is_zero_tensor = torch.Tensor._is_zerotensor
 #: The deprecated size_average and reduce as a reduction, with PyTorch's own warning.
 legacy_reduction = torch.nn._reduction.legacy_get_string
+#: A GPU's current stream as a number. torch.cuda.current_stream() takes as long as a whole call.
+current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 #: It rises with each tensor on a storage. A weak reference would tell us too late. Old builds for
 #: the CPU lack it.
 _use_count = getattr(torch._C, "_storage_Use_Count", None)

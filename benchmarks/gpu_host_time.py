@@ -1,0 +1,44 @@
+"""The time that the host takes to queue a small call on PyTorch's CUDA tensors."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import nonlin as nl
+import nonlin.torch as nt
+import torch
+from timing import OURS, Call
+from torch.nn import functional as F
+
+#: Few enough for CUDA's queue to take them without a wait.
+_ROUNDS, _CALLS = 15, 100
+
+
+def _jobs(device: str) -> Iterator[tuple[str, Call, Call]]:
+    x, dy = torch.randn(2, 8, 1024, device=device).bfloat16()
+    weight, labels, leaf = x[0].clone(), torch.arange(8, device=device), x.clone().requires_grad_()
+    aten = torch.ops.aten
+    yield "nl.gelu", lambda: nl.gelu(x), lambda: F.gelu(x)
+    yield "nt.gelu", lambda: nt.gelu(x), lambda: F.gelu(x)
+    yield "nl.gelu.backward", lambda: nl.gelu.backward(dy, x=x), lambda: aten.gelu_backward.default(dy, x)
+    yield "nl.gated", lambda: nl.gated(x, dy), lambda: F.silu(x) * dy
+    yield "nl.softmax", lambda: nl.softmax(x), lambda: x.softmax(-1)
+    yield "nl.rms_norm", lambda: nl.rms_norm(x, weight), lambda: F.rms_norm(x, (1024,), weight)
+    yield "nl.cross_entropy", lambda: nl.cross_entropy(x, labels), lambda: F.cross_entropy(x, labels)
+    yield "nt.gelu, for autograd", lambda: nt.gelu(leaf), lambda: F.gelu(leaf)
+    yield "nl.rms_norm, for autograd", lambda: nl.rms_norm(leaf, weight), lambda: F.rms_norm(leaf, (1024,), weight)
+
+
+def seconds(device: str) -> Iterator[tuple[str, dict[str, float]]]:
+    module: Any = torch.get_device_module(device)
+
+    def burst(call: Call) -> float:
+        module.synchronize()
+        start = time.perf_counter()
+        for _ in range(_CALLS):
+            call()
+        return (time.perf_counter() - start) / _CALLS
+
+    for row, ours, theirs in _jobs(device):
+        rounds = [(burst(ours), burst(theirs)) for _ in range(_ROUNDS)]
+        yield row, dict(zip((OURS, "torch"), map(min, zip(*rounds, strict=True)), strict=True))
