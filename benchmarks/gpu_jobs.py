@@ -1,6 +1,6 @@
-"""What the GPU's benchmark times: each function, forward and backward, with PyTorch's forms of it."""
+"""What the GPU's benchmark times: each function, forward and backward, beside PyTorch's."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -192,7 +192,7 @@ def bilinear(x: Any, dy: Any) -> Iterator[Job]:
     yield job._replace(formula=None)
 
 
-JOBS = {
+JOBS: dict[str, Callable[[Any, Any], Iterator[Job]]] = {
     **{name: partial(activation, name) for name in nl.ACTIVATIONS},
     **{name: partial(norm, name) for name in ("rms_norm", "layer_norm")},
     **{

@@ -1,6 +1,7 @@
 """A training step of a Llama-shaped model with random weights, in bfloat16."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import nonlin as nl
@@ -32,7 +33,9 @@ class Nonlinear(NamedTuple):
 
 VERSIONS = {
     OURS: Nonlinear(
-        nl.rms_norm, nl.gated, lambda logits, labels: nl.cross_entropy(logits, labels, dtype="float32")
+        nl.rms_norm,
+        nl.gated,
+        lambda logits, labels: nl.cross_entropy(logits, labels, dtype="float32"),
     ),
     "torch": Nonlinear(
         lambda x, weight: F.rms_norm(x, weight.shape, weight, 1e-6),
@@ -61,7 +64,8 @@ def steps(shape: Shape, device: str) -> dict[str, Call]:
         x = F.embedding(tokens, embedding)
         for first_norm, qkv, mix, second_norm, gate, up, down in layers:
             heads = F.linear(use.norm(x, first_norm), qkv).unflatten(-1, (3, shape.heads, -1))
-            attended = F.scaled_dot_product_attention(*heads.permute(2, 0, 3, 1, 4), is_causal=True)
+            query, key, value = heads.permute(2, 0, 3, 1, 4)
+            attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
             x = x + F.linear(attended.transpose(1, 2).flatten(2), mix)
             normed = use.norm(x, second_norm)
             x = x + F.linear(use.gated(F.linear(normed, gate), F.linear(normed, up)), down)
@@ -69,4 +73,4 @@ def steps(shape: Shape, device: str) -> dict[str, Call]:
         torch.autograd.grad(loss, weights)
         return loss.detach()
 
-    return {name: (lambda use=use: step(use)) for name, use in VERSIONS.items()}  # type: ignore[misc]
+    return {name: partial(step, use) for name, use in VERSIONS.items()}

@@ -1,4 +1,4 @@
-"""The CUDA backend against a device copy, PyTorch, torch.compile and cuDNN, on arrays of 256 MiB."""
+"""The CUDA backend against a copy, PyTorch, torch.compile and cuDNN, on arrays of 256 MiB."""
 
 import statistics
 from collections.abc import Iterator
@@ -75,7 +75,9 @@ def _cell(job: Job, x: Any, threads: int, compiles: bool) -> Cell:
     }
     peers = {name: call for name, call in given.items() if call}
     # The other cells are still wanted, so this is no error.
-    notes = [f" ({name} DISAGREES)" for name, call in peers.items() if not _agrees(call(), job.ours())]
+    notes = [
+        f" ({name} DISAGREES)" for name, call in peers.items() if not _agrees(call(), job.ours())
+    ]
     source = x[: job.size]
     copy = partial(torch.empty_like(source).copy_, source)
     seconds = seconds_per_call({OURS: job.ours, **peers, COPY: copy})
@@ -126,10 +128,16 @@ def _entries(cell: Cell) -> list[str]:
 
 def _summary(label: str, group: list[Cell]) -> list[str]:
     shares = [share for cell in group if (share := _share_of_copy(cell))]
-    row = [label, f"{statistics.median(shares):.0%}", f"{min(shares):.0%}"] if shares else [label, "", ""]
+    row = (
+        [label, f"{statistics.median(shares):.0%}", f"{min(shares):.0%}"]
+        if shares
+        else [label, "", ""]
+    )
     for peer in PEER_TITLES:
         ratios = [c.seconds[peer] / c.seconds[OURS] for c in group if peer in c.seconds]
-        row.append(f"{statistics.geometric_mean(ratios):.2f}× ({min(ratios):.2f}×)" if ratios else "")
+        row.append(
+            f"{statistics.geometric_mean(ratios):.2f}× ({min(ratios):.2f}×)" if ratios else ""
+        )
     return row
 
 
@@ -148,10 +156,15 @@ def report(measured: list[Cell]) -> Report:
             ["", "of a copy's bandwidth: median", "least", *against],
             (_summary(*group) for group in sorted(groups.items())),
         ),
-        "A ratio is the geometric mean of the peer's time over nonlin's, with the worst cell's in brackets.",
+        "A ratio is the geometric mean of the peer's time over nonlin's, with the worst cell's "
+        "in brackets.",
     ]
     for table, title in titles.items():
-        if rows := [[c.row, *(f"{c.seconds[name]:.1f}" for name in (OURS, "torch"))] for c in measured if c.table == table]:
+        if rows := [
+            [c.row, *(f"{c.seconds[name]:.1f}" for name in (OURS, "torch"))]
+            for c in measured
+            if c.table == table
+        ]:
             summary.append(markdown_table([title, "nonlin", "PyTorch"], rows))
     heads = ["µs", "of a copy's bandwidth", *against]
     tables = [markdown_table([dtype, *heads], map(_entries, of)) for dtype, of in by_type.items()]

@@ -7,7 +7,8 @@ namespace {
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(int device, cudaStream_t stream, std::shared_ptr<Allocator> allocator) : device_(device), stream_(stream), allocator_(std::move(allocator)) {}
+  CudaBackend(int device, cudaStream_t stream, std::shared_ptr<Allocator> allocator)
+      : device_(device), stream_(stream), allocator_(std::move(allocator)) {}
 
   void elementwise(std::span<const Link> links) const override {
     cuda::elementwise(queue(), links);
@@ -33,7 +34,8 @@ class CudaBackend final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_backend(int device, cudaStream_t stream, std::shared_ptr<Allocator> allocator) {
+std::unique_ptr<Backend> make_backend(int device, cudaStream_t stream,
+                                      std::shared_ptr<Allocator> allocator) {
   return std::make_unique<CudaBackend>(device, stream, std::move(allocator));
 }
 

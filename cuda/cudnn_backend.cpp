@@ -115,6 +115,7 @@ CudnnLrn lrn_of(const LrnCall& call) {
   }
   const unsigned size = unsigned(call.before + call.after + 1);
   if (call.before != (size - 1) / 2) refuse("needs LRN's pad_before to be (size - 1) // 2");
+  if (call.dy && size % 2 == 0) refuse("does not document LRN's backward for an even size");
   // cuDNN divides alpha by the size itself.
   return {size, call.gain * size, at_least("beta", call.beta, CUDNN_LRN_MIN_BETA),
           at_least("k", call.k, CUDNN_LRN_MIN_K)};
@@ -122,7 +123,8 @@ CudnnLrn lrn_of(const LrnCall& call) {
 
 class CudnnBackend final : public Backend {
  public:
-  CudnnBackend(int device, cudaStream_t stream, std::shared_ptr<Allocator> allocator) : device_(device), stream_(stream), allocator_(std::move(allocator)) {}
+  CudnnBackend(int device, cudaStream_t stream, std::shared_ptr<Allocator> allocator)
+      : device_(device), stream_(stream), allocator_(std::move(allocator)) {}
 
   void elementwise(std::span<const Link> links) const override {
     const ArrayView& out = checked_output(links);
@@ -136,6 +138,9 @@ class CudnnBackend final : public Backend {
     require(!is_from_y(pass) || (activation.mode != CUDNN_ACTIVATION_ELU &&
                                  activation.mode != CUDNN_ACTIVATION_SWISH),
             "this kernel has no such pass");
+    if (dy && activation.mode == CUDNN_ACTIVATION_ELU && activation.parameter <= 0) {
+      refuse("does not document ELU's backward for an alpha that is not positive");
+    }
     if (!has_elements(out)) return;
 
     const Queue queue(device_, stream_, allocator_.get());
@@ -225,7 +230,8 @@ class CudnnBackend final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_cudnn_backend(int device, cudaStream_t stream, std::shared_ptr<Allocator> allocator) {
+std::unique_ptr<Backend> make_cudnn_backend(int device, cudaStream_t stream,
+                                            std::shared_ptr<Allocator> allocator) {
   return std::make_unique<CudnnBackend>(device, stream, std::move(allocator));
 }
 

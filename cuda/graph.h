@@ -12,8 +12,8 @@ class Graph {
   Graph(int device, const std::function<void(cudaStream_t)>& record);
   Graph(const Graph&) = delete;
   ~Graph() {
- release_on(device_, [&] { return cudaGraphExecDestroy(executable_); });
- }
+    release_on(device_, [&] { return cudaGraphExecDestroy(executable_); });
+  }
 
   /// On the legacy default stream.
   void launch() const;

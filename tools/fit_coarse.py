@@ -24,7 +24,9 @@ GELU_SLOPE_ZERO = mp.findroot(gelu_slope, 0.75)
 
 
 def gelu_exponent(factor: Callable[[Real], Real]) -> Problem:
-    return Problem(0, GELU_LIMIT, lambda a: mp.log(GELU_LIFT * factor(a), 2), lambda _: mp.ln2, TOLERANCE)
+    return Problem(
+        0, GELU_LIMIT, lambda a: mp.log(GELU_LIFT * factor(a), 2), lambda _: mp.ln2, TOLERANCE
+    )
 
 
 def gelu_gate_exponent() -> Problem:

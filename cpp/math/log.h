@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "math/coefficients.h"
+#include "math/inverse.h"
 #include "math/negligible.h"
 #include "math/scaled.h"
 #include "math/wide.h"
@@ -41,21 +42,11 @@ NL_INLINE V log1p(V x) {
   return log_of_parts(exponent, f);
 }
 
-/// a / b for a b that is near 1. For a 16-bit result, a GPU has no time to round it correctly.
-template <class V>
-NL_INLINE V quotient_of_modest(V a, V b) {
-  if constexpr (V::has_half_result) {
-    return a * b.native_inverse();
-  } else {
-    return a / b;
-  }
-}
-
 /// 1 - log(1 + f) / f for 0 <= f <= 1, to take from 1. In this form a tiny f keeps its scale to
 /// itself.
 template <class V>
 NL_INLINE V log1p_shortfall(V f) {
-  V inverse = quotient_of_modest(V(1), 2 + f);
+  V inverse = inverse_near_one(2 + f);
   V s = f * inverse;
   V z = square_beside_one(s);
   return fma(-(z * inverse), log1p_remainder(z), s);
@@ -66,7 +57,7 @@ template <class V>
 NL_INLINE Wide<V> wide_log_abs(V x) {
   Scaled<V> parts = split(abs(x));
   V f = parts.mantissa - 1;
-  Wide<V> s = f / exact_ordered_sum(V(2), f);
+  Wide<V> s = quotient(f, exact_ordered_sum(V(2), f), inverse_near_one(2 + f));
   Wide<V> square = exact_product(s.high, s.high);
   Wide<V> cube = square * s.high;
   Wide<V> cubic = cube * Wide<V>{kTwoThirdsHigh<V>, kTwoThirdsLow<V>};

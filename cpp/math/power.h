@@ -34,7 +34,8 @@ struct RealPower {
   /// The power's sign: -1, 1, or NaN outside the domain.
   NL_INLINE V sign(V x) const {
     V real = flip_sign(V(1), bits_and(x, negative_base_sign));
-    return select(V::is_moderate ? x < lowest_base : (x < lowest_base) & (x > -V::infinity), V::nan, real);
+    return select(V::is_moderate ? x < lowest_base : (x < lowest_base) & (x > -V::infinity), V::nan,
+                  real);
   }
 
   /// factor x^exponent. It needs Scaled::saturated().

@@ -42,11 +42,16 @@ NL_INLINE Wide<V> operator*(Wide<V> a, Wide<V> b) {
   return {product.high, fma(a.high, b.low, product.low)};
 }
 
+/// a / b, given the inverse of its high part.
+template <class V>
+NL_INLINE Wide<V> quotient(V a, Wide<V> b, V inverse) {
+  V high = a * inverse;
+  return {high, fma(-high, b.low, fma(-high, b.high, a)) * inverse};
+}
+
 template <class V>
 NL_INLINE Wide<V> operator/(V a, Wide<V> b) {
-  V inverse = 1 / b.high;
-  V quotient = a * inverse;
-  return {quotient, fma(-quotient, b.low, fma(-quotient, b.high, a)) * inverse};
+  return quotient(a, b, 1 / b.high);
 }
 
 }  // namespace nonlin::NL_ISA

@@ -132,9 +132,7 @@ struct Pow {
   NL_INLINE MaskOf<V> moderate(V x) const { return (abs(x) >= least) & (abs(x) <= most); }
 
   NL_INLINE Scaled<V> slope(V x) const { return power_less_one.times(ap, x); }
-  NL_INLINE Scaled<V> curvature(V x) const {
-    return power_less_two.times(ap * split(p - 1), x);
-  }
+  NL_INLINE Scaled<V> curvature(V x) const { return power_less_two.times(ap * split(p - 1), x); }
 };
 
 /// a x^p + b, for p other than 0 and 1.
@@ -150,6 +148,10 @@ struct Axpb : Pow<V> {
   NL_INLINE V value(V x) const {
     Exponential<V> magnitude = this->power.magnitude(x);
     V term_exponent = magnitude.n + this->a.exponent;
+    if constexpr (V::is_moderate) {
+      V lead = Scaled<V>{this->a.mantissa * this->power.sign(x), term_exponent}.value();
+      return fma(lead, magnitude.excess(), lead + b.value());
+    }
     V exponent = max(term_exponent, b.exponent);
     V lead =
         Scaled<V>{this->a.mantissa * this->power.sign(x), term_exponent - exponent}.saturated();

@@ -32,6 +32,8 @@ struct Native {
   static NL_INLINE Reg sqrt(Reg x) { return ::sqrt(x); }
   static NL_INLINE Reg exp2(Reg x) { return estimate::exp2(x); }
   static NL_INLINE Reg inverse(Reg x) { return estimate::inverse(x); }
+  /// A GPU's instructions take an operand's magnitude at no cost.
+  static NL_INLINE Reg abs(Reg x) { return ::fabs(x); }
   static NL_INLINE Reg floor(Reg x) { return ::floor(x); }
   static NL_INLINE Reg ceil(Reg x) { return ::ceil(x); }
   static NL_INLINE Reg nearest_even(Reg x) { return ::rint(x); }

@@ -71,6 +71,8 @@ struct Lanes {
   static constexpr double nan = std::numeric_limits<double>::quiet_NaN();
   static constexpr bool has_exponent_instructions = requires(Reg x) { Isa::ldexp(x, x); };
   static constexpr bool has_lookup = requires(Reg x) { Isa::look_up(nullptr, x); };
+  static constexpr bool has_free_abs = requires(Reg x) { Isa::abs(x); };
+  static constexpr bool has_inverse_estimate = is_single && requires(Reg x) { Isa::inverse(x); };
   static constexpr bool has_rsqrt_estimate = requires(Reg x) { Isa::rsqrt_estimate(x); };
 
   Reg r[sizeof...(I)];
@@ -174,8 +176,13 @@ struct Lanes {
   friend NL_INLINE Lanes bits_left(Lanes a, int by) { return of(reg(a.bits(I) << by)...); }
   friend NL_INLINE Lanes bits_right(Lanes a, int by) { return of(reg(a.bits(I) >> by)...); }
 
-  friend NL_INLINE Lanes abs(Lanes x) { return of(reg(x.bits(I) & ~Lanes(-0.0).bits(I))...); }
-  friend NL_INLINE Lanes minus_abs(Lanes x) { return bits_or(x, -0.0); }
+  friend NL_INLINE Lanes abs(Lanes x) {
+    if constexpr (has_free_abs)
+      return of(Isa::abs(x.r[I])...);
+    else
+      return of(reg(x.bits(I) & ~Lanes(-0.0).bits(I))...);
+  }
+  friend NL_INLINE Lanes minus_abs(Lanes x) { return has_free_abs ? -abs(x) : bits_or(x, -0.0); }
   /// x, negated where `sign` has its sign bit set.
   friend NL_INLINE Lanes flip_sign(Lanes x, Lanes sign) {
     return bits_xor(x, bits_and(sign, -0.0));
@@ -196,7 +203,7 @@ struct Lanes {
 
   /// Only where has_half_result: 2^x within 2 ULP, or 0 for a subnormal result.
   NL_INLINE Lanes native_exp2() const { return of(Isa::exp2(r[I])...); }
-  /// Likewise: 1 / x within 1 ULP, for a normal x and result.
+  /// Only where has_inverse_estimate: 1 / x within 1 ULP, for a normal x and result.
   NL_INLINE Lanes native_inverse() const { return of(Isa::inverse(r[I])...); }
 
   /// Only where has_lookup: table[each lane's low five bits], from an aligned table.

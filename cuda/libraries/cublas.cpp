@@ -43,8 +43,11 @@ Cublas::Cublas(const Queue& queue)
   const CublasApi& api = session_->api();
   // In this order, since setting the stream resets the workspace.
   api.check(api.set_stream(session_->handle(), queue.stream()), "set its stream");
-  api.check(api.set_workspace(session_->handle(), workspace_.data() + -uintptr_t(workspace_.data()) % kWorkspaceAlignment, kWorkspaceBytes),
-            "set its workspace");
+  api.check(
+      api.set_workspace(session_->handle(),
+                        workspace_.data() + -uintptr_t(workspace_.data()) % kWorkspaceAlignment,
+                        kWorkspaceBytes),
+      "set its workspace");
 }
 
 Cublas::~Cublas() = default;

@@ -13,7 +13,8 @@ std::map<int, cudaMemPool_t> pools;
 template <class Function>
 Function* driver_function(const char* name) {
   void* address = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault, nullptr), "reach its driver");
+  check(cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault, nullptr),
+        "reach its driver");
   return reinterpret_cast<Function*>(address);
 }
 

@@ -49,7 +49,8 @@ void* allocate(int device, size_t size) {
 
 }  // namespace
 
-Memory::Memory(int device, size_t size) : device_(device), size_(size), data_(allocate(device, size)) {}
+Memory::Memory(int device, size_t size)
+    : device_(device), size_(size), data_(allocate(device, size)) {}
 
 Memory::~Memory() {
   if (!data_) return;
@@ -76,7 +77,8 @@ NoWaitScope::~NoWaitScope() { no_waiting.unlock_shared(); }
 
 Milestone::Milestone(int device) : device_(device) {
   const DeviceScope scope(device);
-  check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming | cudaEventBlockingSync), "make an event");
+  check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming | cudaEventBlockingSync),
+        "make an event");
   const cudaError_t status = cudaEventRecord(event_, cudaStreamLegacy);
   if (status != cudaSuccess) forget(cudaEventDestroy(event_));
   check(status, "record an event");

@@ -25,7 +25,8 @@ class Allocator {
 class Queue {
  public:
   /// Without an allocator, memory comes from our own pool.
-  Queue(int device, cudaStream_t stream, Allocator* allocator = nullptr) : scope_(device), device_(device), stream_(stream), allocator_(allocator) {}
+  Queue(int device, cudaStream_t stream, Allocator* allocator = nullptr)
+      : scope_(device), device_(device), stream_(stream), allocator_(allocator) {}
 
   int device() const { return device_; }
   cudaStream_t stream() const { return stream_; }

@@ -31,7 +31,7 @@ class Memory:
     @property
     def address(self) -> int: ...
     def share(self) -> None:
-        """Another stream may use it, so once freed it is set aside until the device has been idle."""
+        """Another stream may use it, so it is reused only after a wait for the device."""
 
 @final
 class Milestone:

@@ -35,6 +35,15 @@ TEST_P(Arithmetic, CopiesBroadcastAndConvert) {
   }
 }
 
+TEST(Matmul, TheBlasGetsNoStrideThatItWouldNarrow) {
+  use_plain_blas();
+  float one = 1, out = 5;
+  const cpu::Factor<float> far{&one, false, int64_t{1} << 32};
+  EXPECT_THROW(cpu::multiply_by_blas<float>(1, 1, 1, far, {&one}, &out, false),
+               std::invalid_argument);
+  EXPECT_EQ(out, 5);
+}
+
 TEST(Matmul, TilesOfMatricesInAnyLayout) {
   use_plain_blas();
   constexpr int kM = 301, kK = 53, kN = 275;

@@ -54,7 +54,7 @@ TEST_P(Cudnn, SoftmaxAndLrn) {
         EXPECT_TRUE(
             like_cpu(cudnn(), dtype, shape, placement, 16, least, [&](auto& backend, auto& out) {
               backend.lrn(
-                  {rank, 1, 1, rank, rank == 1 ? lowest_k : 2, 0.5, 0.75, x, gradient, out});
+                  {rank, 1, 1, gradient ? 1 : rank, rank == 1 ? lowest_k : 2, 0.5, 0.75, x, gradient, out});
             }));
       }
     }

@@ -1,3 +1,4 @@
+#include "cuda/kernels/quick_divisor.h"
 #include "support.h"
 
 namespace nonlin::test {
@@ -70,6 +71,29 @@ TEST_P(GpuElementwise, BroadcastAndNarrowerOperands) {
         apply(backend, op_named("multiply"), Pass::binary, {out, other}, out);
       };
       EXPECT_TRUE(like_cpu(gpu(), dtype, shape, Placement::packed, 0, 0, run));
+    }
+  }
+}
+
+TEST_P(GpuElementwise, TheHalvesOfAMatrix) {
+  const Shape shape = {75, 24};
+  const Array both(dtype, {75, 48}, Placement::packed, uniform(3600, -4, 4));
+  ArrayView left = both;
+  left.shape = shape;
+  ArrayView right = left;
+  right.data = static_cast<char*>(left.data) + 24 * item_size(dtype);
+  EXPECT_TRUE(like_cpu(gpu(), dtype, shape, Placement::packed, 0, 0, [&](auto& backend, auto& out) {
+    apply(backend, op_named("subtract"), Pass::binary, {left, right}, out);
+  }));
+}
+
+TEST(QuickDivisor, IsExactUpToItsLimit) {
+  constexpr uint32_t kLargest = cuda::QuickDivisor::kLargest;
+  for (uint32_t divisor : {1u, 2u, 3u, 7u, 641u, 65535u, (1u << 30) + 1, kLargest}) {
+    const uint32_t last_multiple = kLargest / divisor * divisor;
+    for (uint32_t dividend :
+         {0u, divisor - 1, divisor, last_multiple - 1, last_multiple, kLargest}) {
+      EXPECT_EQ(cuda::QuickDivisor(divisor).quotient(dividend), dividend / divisor);
     }
   }
 }

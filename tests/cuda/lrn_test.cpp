@@ -29,8 +29,15 @@ void check(DType dtype, const Case& each, const Values& values) {
 TEST_P(GpuLrn, EveryShapeOfTileAndTheWindowsThatFitNone) {
   constexpr int64_t kHuge = int64_t{1} << 40;
   const Case cases[] = {
+      // In registers, with the channels apart and adjacent.
+      {{2, 37, 131}, 1, 1, 2, 2},
+      {{3, 16, 17}, 1, 1, 1, 1},
+      {{1, 5, 40}, 1, 1, 3, 3, 1, 0.25, -1},
+      {{1, 33, 40}, 1, 1, 3, 3},
+      {{70, 8}, 1, 1, 2, 2},
+      {{9, 40}, 1, 1, 3, 3},
       // Across the lines.
-      {{2, 70, 131}, 1, 1, 2, 2},
+      {{2, 70, 131}, 1, 1, 2, 1},
       {{1, 3, 2500}, 1, 1, 1, 2, 2, 1, 0.5},
       {{2, 40, 33}, 1, 1, 15, 0, 1, 0.125, 1},
       {{2, 9, 35}, 1, 1, 0, 0, 1, 1, -0.375, Placement::scattered},
@@ -61,8 +68,16 @@ TEST_P(GpuLrn, AWildElementTouchesOnlyItsWindows) {
     values[50] = wild;
     check(dtype, {{200}, 0, 1, 1, 1}, values);
     check(dtype, {{200}, 0, 1, 20, 20}, values);
+    check(dtype, {{10, 20}, 0, 1, 2, 2}, values);
     check(dtype, {{10, 20}, 0, 2, 1, 1}, values);
   }
+}
+
+TEST(GpuLrnDigits, ASubnormalInputKeepsThem) {
+  const Array x(DType::float32, {4}, Placement::packed, Values(4, 0x1p-148)),
+      y(DType::float32, {4});
+  gpu().lrn({0, 1, 2, 2, 0x1p-35, 0x1p-10, 0.75, x, {}, y});
+  EXPECT_NEAR(y.values()[0] / std::exp2(-148 + 35 * 0.75), 1, 0x1p-20);
 }
 
 TEST(GpuLrnDigits, SubnormalSquaresKeepThem) {

@@ -21,14 +21,16 @@ const Case kCases[] = {
     {{1, 32768}, Placement::packed},
     {{131, 1}, Placement::packed},
     {{45, 19}, Placement::packed},
+    {{2, 3, 77}, Placement::scattered},
+    {{2, 2051}, Placement::scattered},
+    // A team reads it again: at every offset from a pack, when it is long, and in several pieces.
+    {{9, 131}, Placement::packed},
     {{3, 1024}, Placement::shifted},
     {{2, 2051}, Placement::packed},
-    {{2, 3, 77}, Placement::scattered},
-    // A block reads it again, and then several blocks share it.
     {{1, 32776}, Placement::packed},
-    {{1, 33001}, Placement::packed},
-    {{1, 262152}, Placement::packed},
-    // The same three with the rows side by side, and with too few of them for that.
+    {{2, 33001}, Placement::packed},
+    {{1, 524301}, Placement::shifted},
+    // The same with the rows side by side, and with too few of them for that.
     {{37, 3}, Placement::transposed},
     {{33, 250}, Placement::transposed},
     {{9, 1030}, Placement::transposed},
@@ -98,14 +100,102 @@ TEST_P(GpuRows, SoftmaxOfMixedTypesAndABroadcastGradient) {
 }
 
 TEST_P(GpuRows, ARowsBitsDoNotDependOnTheOthers) {
-  for (int64_t length : {24, 333, 2048}) {
-    const Values values = uniform(9 * length, -4, 4);
-    const Array all(dtype, {9, length}, Placement::packed, values);
-    const Array last(dtype, {length}, Placement::packed, {values.end() - length, values.end()});
+  for (int64_t length : {24, 333, 2048, 9001}) {
+    const Values values = uniform(8 * length, -4, 4);
+    const Array all(dtype, {8, length}, Placement::packed, values);
     gpu().rows(softmax_call(false, false, 1, all, {}, all));
-    gpu().rows(softmax_call(false, false, 1, last, {}, last));
     const Values together = all.values();
-    EXPECT_TRUE(agree(last, {together.end() - length, together.end()}));
+    // In an odd length, each row starts at another offset from a pack.
+    for (int64_t first = 0; first < 8 * length; first += length) {
+      const auto row_of = [&](const Values& array) {
+        return Values(&array[first], &array[first] + length);
+      };
+      const Array alone(dtype, {length}, Placement::packed, row_of(values));
+      gpu().rows(softmax_call(false, false, 1, alone, {}, alone));
+      EXPECT_TRUE(agree(alone, row_of(together)));
+    }
+  }
+}
+
+TEST_P(GpuRows, ThePiecesOfARowHaveMaximaOfTheirOwn) {
+  const Shape shape = {3, 70000}, rows = {3};
+  Values values = uniform(size_of(shape), -4, 4);
+  std::fill_n(values.begin(), 69000, -kInfinity);
+  values[70001] = 60, values[140001] = values[209000] = kInfinity;
+  const Array x(dtype, shape, Placement::packed, values);
+  EXPECT_TRUE(like_cpu(gpu(), dtype, rows, Placement::packed, 8, 0, [&](auto& backend, auto& out) {
+    backend.rows(
+        {.op = row_op_index("logsumexp"), .params = {}, .row_rank = 1, .x = x, .values = out});
+  }));
+}
+
+/// `row` for each row of the shape.
+class Broadcast {
+ public:
+  Broadcast(const Array& row, const Shape& shape)
+      : view_(row), shape_(shape), strides_(shape.size()) {
+    strides_.back() = view_.strides[0];
+  }
+  operator OptionalView() const { return ArrayView{view_.data, view_.dtype, shape_, strides_}; }
+
+ private:
+  ArrayView view_;
+  Shape shape_, strides_;
+};
+
+TEST_P(GpuRows, MaskedSoftmax) {
+  for (const auto& [shape, placement, row_rank] : kCases) {
+    if (size_of(shape) > 70000) continue;
+    const Array x(dtype, shape, placement, uniform(size_of(shape), -4, 4));
+    const Array kept(DType::uint8, shape, placement, integers(size_of(shape), 0, 3));
+    EXPECT_TRUE(like_cpu(gpu(), dtype, shape, placement, 16, 0, [&](auto& backend, auto& out) {
+      backend.rows({.op = row_op_index("scaled_softmax"),
+                    .params = {{0, 0.375}, 0, 0},
+                    .row_rank = row_rank,
+                    .x = x,
+                    .out = out,
+                    .sides = {kept}});
+    }));
+  }
+}
+
+TEST_P(GpuRows, LayerNormWithTheSumsOfItsGradients) {
+  for (const Case& each : kCases) {
+    const auto& [shape, placement, row_rank] = each;
+    const int64_t length = shape.back(), count = size_of(rows_of(each));
+    if (row_rank != 1 || length < 4 || size_of(shape) > 70000) continue;
+    // So large a mean makes the kernel take its sums again.
+    const Array x(dtype, shape, placement, uniform(size_of(shape), 6, 14));
+    const Array dy(dtype, shape, placement, uniform(size_of(shape), -1, 1, 1));
+    const Array weight(count % 2 ? dtype : compute_type(dtype), {length}, Placement::packed,
+                       uniform(length, 0.5, 1));
+    const Broadcast weights(weight, shape);
+    const Params params{{0x1p-20, double(length), 1}, 0, 0};
+    EXPECT_TRUE(like_cpu(gpu(), dtype, shape, placement, 16, 1, [&](auto& backend, auto& out) {
+      backend.rows({.op = row_op_index("norm"),
+                    .params = params,
+                    .row_rank = 1,
+                    .x = x,
+                    .out = out,
+                    .sides = {weights, weights}});
+    }));
+    const Array got[] = {{dtype, shape, placement}, {dtype, {length}}, {dtype, {length}}};
+    const Array wanted[] = {{dtype, shape}, {dtype, {length}}, {dtype, {length}}};
+    for (const Array* outs : {got, wanted}) {
+      (outs == got ? gpu() : cpu::backend())
+          .rows({.op = row_op_index("norm_backward"),
+                 .params = params,
+                 .row_rank = 1,
+                 .x = x,
+                 .other = dy,
+                 .out = outs[0],
+                 .sides = {weights},
+                 .place_sums = {outs[1], outs[2]}});
+    }
+    for (int i = 0; i < 3; ++i) {
+      EXPECT_TRUE(agree(got[i], wanted[i].values(), 16, i ? std::sqrt(count) : 1))
+          << i << " of " << length;
+    }
   }
 }
 

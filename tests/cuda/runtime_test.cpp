@@ -110,7 +110,8 @@ TEST(GpuRuntime, ThePoolIsTrimmedAfterTheQueuedFrees) {
   simulation::take_log();
   cuda::empty_cache();
   const Log log = simulation::take_log();
-  EXPECT_EQ(Log(log.end() - 3, log.end()), Log({{"synchronize", 1, 0}, {"synchronize", 1, 1}, {"trim", 1, 0}}));
+  EXPECT_EQ(Log(log.end() - 3, log.end()),
+            Log({{"synchronize", 1, 0}, {"synchronize", 1, 1}, {"trim", 1, 0}}));
 }
 
 TEST(GpuRuntime, TransfersAndTheOrderOfStreams) {

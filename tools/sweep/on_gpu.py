@@ -14,7 +14,7 @@ from typing import Any
 import nonlin as nl
 import numpy as np
 
-from .contract import ORDERS, Array, Case, Worst, accuracy, bound, records, unit
+from .contract import ORDERS, Array, Case, Product, Worst, accuracy, bound, records, unit
 from .references import Wide, evaluate
 from .stages import swept_cases
 
@@ -50,7 +50,14 @@ class Term:
     __pow__ = _spelled("pow({}, {})")
 
 
-for _name, _sign in {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "and": "&&", "or": "||"}.items():
+for _name, _sign in {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "truediv": "/",
+    "and": "&&",
+    "or": "||",
+}.items():
     setattr(Term, f"__{_name}__", _spelled(f"{{0}} {_sign} {{1}}"))
     setattr(Term, f"__r{_name}__", _spelled(f"{{1}} {_sign} {{0}}"))
 for _name, _sign in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items():
@@ -70,7 +77,9 @@ class Source:
 
 def kernel_source(case: Case, order: int) -> str:
     """A block takes a cell, whose entry of `worst` gets an error's bits and then its input's."""
-    formula = accuracy.formulas(case)[order](Source(), Term("x"), *accuracy.rounded_args(case, np.float32))
+    formula = accuracy.formulas(case)[order](
+        Source(), Term("x"), *accuracy.rounded_args(case, np.float32)
+    )
     least_unit = 0 if case.record.exact else TINY / accuracy.ULP_BOUNDS[order]
     return f"""
 __device__ double sign(double x) {{ return (x > 0) - (x < 0); }}
@@ -80,16 +89,19 @@ __device__ double minus_tanh(double x) {{
 }}
 __device__ double clipped(double x) {{ return fabs(x) > 0x1p128 ? copysign(0x1p128, x) : x; }}
 
-extern "C" __global__ void find_worst(const float* inputs, const float* results, const double* floors,
-                                      unsigned long long* worst) {{
+extern "C" __global__ void find_worst(const float* inputs, const float* results,
+                                      const double* floors, unsigned long long* worst) {{
   unsigned long long found = 0;
-  for (int at = blockIdx.x * {CELL} + threadIdx.x; at < (blockIdx.x + 1) * {CELL}; at += blockDim.x) {{
+  const int start = blockIdx.x * {CELL};
+  for (int at = start + threadIdx.x; at < start + {CELL}; at += blockDim.x) {{
     const double x = inputs[at], got = clipped(results[at]), exact = clipped({_text(formula)});
     const double size = fmin(fmax(fabs(exact), 0x1p-126), 0x1p127);
     const double ulp = __longlong_as_double(__double_as_longlong(size) >> 52 << 52) * 0x1p-23;
-    const double unit = fmax(fmax(ulp, floors[blockIdx.x]), fabs(exact) < 0x1p-126 ? {_text(least_unit)} : 0);
+    const double if_tiny = fabs(exact) < 0x1p-126 ? {_text(least_unit)} : 0;
+    const double unit = fmax(fmax(ulp, floors[blockIdx.x]), if_tiny);
     const float error = got != got && exact != exact ? 0 : fmin(fabs(got - exact) / unit, 1e30);
-    const unsigned long long both = (unsigned long long)__float_as_uint(error) << 32 | __float_as_uint(inputs[at]);
+    const unsigned long long rank = __float_as_uint(error);
+    const unsigned long long both = rank << 32 | __float_as_uint(inputs[at]);
     if (fabs(x) < 0x1p128 && both > found) found = both;
   }}
   atomicMax(worst + blockIdx.x, found);
@@ -103,12 +115,16 @@ def floors(case: Case, order: int, bits: range) -> Array:
     return np.minimum(*(unit(case, order, x, np.full(x.shape, TINY)) for x in ends))
 
 
-def sweep(cupy: Any, case: Case, kernels: list[Any], bits: range) -> list[Worst]:
+def product_of(case: Case) -> Product:
     activation = nl.ACTIVATIONS[case.record.name].with_params(**case.params)
+    return lambda x: (
+        activation(x),
+        activation.backward(1.0, x=x),
+        activation.double_backward(1.0, 1.0, x=x)[1],
+    )
 
-    def product(x: Any) -> tuple[Any, ...]:
-        return activation(x), activation.backward(1.0, x=x), activation.double_backward(1.0, 1.0, x=x)[1]
 
+def sweep(cupy: Any, case: Case, product: Product, kernels: list[Any], bits: range) -> list[Worst]:
     least = [cupy.asarray(floors(case, order, bits)) for order in ORDERS]
     found = cupy.zeros((len(ORDERS), len(bits) // CELL), np.uint64)
     for start in range(0, len(bits), BATCH):
@@ -116,7 +132,9 @@ def sweep(cupy: Any, case: Case, kernels: list[Any], bits: range) -> list[Worst]
         x = (cupy.arange(count, dtype=np.uint32) + np.uint32(bits.start + start)).view(np.float32)
         for order, got in enumerate(product(x)):
             cells = slice(start // CELL, None)
-            kernels[order]((count // CELL,), (THREADS,), (x, got, least[order][cells], found[order, cells]))
+            kernels[order](
+                (count // CELL,), (THREADS,), (x, got, least[order][cells], found[order, cells])
+            )
 
     worst = [Worst() for _ in ORDERS]
     for order in ORDERS:
@@ -135,7 +153,12 @@ def main() -> int:
     cases = [case for case in swept_cases() if case.record.name in names]
 
     def compiled(case: Case) -> list[Any]:
-        kernels = [cupy.RawKernel(kernel_source(case, order), "find_worst", ("--std=c++17", "--fmad=false")) for order in ORDERS]
+        kernels = [
+            cupy.RawKernel(
+                kernel_source(case, order), "find_worst", ("--std=c++17", "--fmad=false")
+            )
+            for order in ORDERS
+        ]
         for kernel in kernels:
             kernel.compile()
         return kernels
@@ -144,7 +167,9 @@ def main() -> int:
     with ThreadPoolExecutor(8) as compilers, np.errstate(all="ignore"):
         for case, kernels in zip(cases, compilers.map(compiled, cases), strict=True):
             line = f"{case!s:28}"
-            for order, worst in enumerate(sweep(cupy, case, kernels, range(1 << 32))):
+            for order, worst in enumerate(
+                sweep(cupy, case, product_of(case), kernels, range(1 << 32))
+            ):
                 over = worst.ulps > bound(case, order)
                 line += f"  {worst.ulps:6.3f} at {worst.x:<15.9g}{' TOO LARGE' * over}"
                 failed |= over

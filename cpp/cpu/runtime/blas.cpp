@@ -83,7 +83,8 @@ void multiply_by_blas(int64_t m, int64_t n, int64_t k, Factor<T> a, Factor<T> b,
     for (int64_t row = 0; row < m && !add; ++row) std::fill_n(c + row * pitch(c_pitch, n), n, 0);
     return;
   }
-  const int64_t a_pitch = pitch(a.pitch, a.transposed ? m : k), b_pitch = pitch(b.pitch, b.transposed ? k : n);
+  const int64_t a_pitch = pitch(a.pitch, a.transposed ? m : k),
+                b_pitch = pitch(b.pitch, b.transposed ? k : n);
   require(std::max({m, n, k, a_pitch, b_pitch, c_pitch}) <= INT32_MAX,
           "a matrix has a length or a stride of 2^31 elements or more; split it");
   if (should_stop()) return;

@@ -34,7 +34,8 @@ struct Factor {
   int64_t pitch = 0;
 };
 
-/// c = a b, or c += a b, for a c of m rows and n columns. All lengths are below 2^31.
+/// c = a b, or c += a b, for a c of m rows and n columns. Throws for a length or a pitch of 2^31 or
+/// more.
 template <class T>
 void multiply_by_blas(int64_t m, int64_t n, int64_t k, Factor<T> a, Factor<T> b, T* c, bool add,
                       int64_t c_pitch = 0);

@@ -33,7 +33,7 @@ struct SigmoidCrossEntropy {
       terms[0] = fma(a + b, excess, product_unless_zero(wrong, abs(e.x)));
     }
     if (!wants_gradient) return terms[0];
-    V slope = quotient_of_modest(fma(-right, tail, wrong), 1 + tail);
+    V slope = divided_near_one(fma(-right, tail, wrong), 1 + tail);
     return select(is_negative, -slope, slope) * (e.sides[2] * share);
   }
   NL_INLINE Row finish(Totals<V> totals) const { return {totals.sums[0] / divisor}; }
@@ -42,7 +42,8 @@ struct SigmoidCrossEntropy {
   /// e^-|x|. The loss of 16-bit logits may be a float, so the exponent's rounding is made up for.
   static NL_INLINE V tail_of(V x) {
     if constexpr (V::has_half_result) {
-      V t = max(-abs(x), -kExpLimit<V>), exponent = t * std::numbers::log2e, rounded = exponent.native_exp2();
+      V t = max(-abs(x), -kExpLimit<V>), exponent = t * std::numbers::log2e,
+        rounded = exponent.native_exp2();
       return fma(rounded, fma(exponent, -std::numbers::ln2, t), rounded);
     } else {
       return exp(minus_abs(x), 0);

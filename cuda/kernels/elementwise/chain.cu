@@ -137,8 +137,8 @@ void launch(const Queue& queue, std::span<const Link> links, int64_t first) {
   const ArrayView& out = *links.back().out;
   Chain<T> chain{int(links.size()), {}, out.dtype, first, out.size()};
   for (int number = 0; number < chain.length; ++number) {
- prepare(chain.steps[number], links[number], out.dtype);
-}
+    prepare(chain.steps[number], links[number], out.dtype);
+  }
   queue.launch(run_chain<T>, grid_for(chain.end - first, kEach), chain);
 }
 

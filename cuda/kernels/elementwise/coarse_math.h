@@ -15,12 +15,12 @@ using std::numbers::ln2, std::numbers::log2e;
 inline constexpr double kSmall = 0x1p-7;
 
 NL_INLINE V exp2(V x) { return V::of(estimate::exp2(x.r[0])); }
-NL_INLINE V log2(V x) { return V::of(estimate::log2(x.r[0])); }
-NL_INLINE V root(V x) { return V::of(estimate::sqrt(x.r[0])); }
-NL_INLINE V inverse_root(V x) { return V::of(estimate::inverse_sqrt(x.r[0])); }
+NL_INLINE V log2(V x) { return V::of(estimate::unflushed::log2(x.r[0])); }
+NL_INLINE V root(V x) { return V::of(estimate::unflushed::sqrt(x.r[0])); }
+NL_INLINE V inverse_root(V x) { return V::of(estimate::unflushed::inverse_sqrt(x.r[0])); }
 /// For a sum with 1, or where a subnormal number cannot come up for another reason.
 NL_INLINE V inverse(V x) { return V::of(estimate::inverse(x.r[0])); }
-NL_INLINE V any_inverse(V x) { return V::of(estimate::whole_range_inverse(x.r[0])); }
+NL_INLINE V any_inverse(V x) { return V::of(estimate::unflushed::inverse(x.r[0])); }
 
 NL_INLINE V exp(V x) { return exp2(x * log2e); }
 /// e^(x / 2). A large factor times e^x is normal long after e^x itself.
@@ -32,7 +32,10 @@ NL_INLINE V sigmoid(V x) { return inverse(1 + exp(-x)); }
 NL_INLINE V log_near_one(V x, V sum) {
   return select(abs(x) < kSmall, x * fma(x, -0.5, 1), log2(sum) * ln2);
 }
-NL_INLINE V log1p(V x) { return log_near_one(x, 1 + x); }
+/// A sum with 1 is never subnormal.
+NL_INLINE V log1p(V x) {
+  return select(abs(x) < kSmall, x * fma(x, -0.5, 1), V::of(estimate::log2((1 + x).r[0])) * ln2);
+}
 NL_INLINE V softplus(V x) { return max(x, 0) + log1p(exp(-abs(x))); }
 
 /// For |x| >= kSmall.
@@ -43,7 +46,8 @@ NL_INLINE V tanh(V x) { return select(abs(x) < kSmall, x, tanh_of_large(x)); }
 struct Logistic {
   V half, share;
 
-  NL_INLINE explicit Logistic(V t) : half(root_of_exp(-abs(t))), share(inverse(fma(half, half, 1))) {}
+  NL_INLINE explicit Logistic(V t)
+      : half(root_of_exp(-abs(t))), share(inverse(fma(half, half, 1))) {}
 
   /// x s(t), for a finite x.
   NL_INLINE V times(V x, V t) const {

@@ -29,15 +29,17 @@ inline constexpr double kLowest = -200;
 
 // exponential.h
 
-NL_COARSE(Exp) {
-  NL_INLINE V value(V x) const { return exp(x); }
-  NL_INLINE V first(V x) const { return exp(x); }
-};
+NL_COARSE(Exp){NL_INLINE V value(V x) const {return exp(x);
+}  // namespace nonlin::cuda::coarse
+NL_INLINE V first(V x) const { return exp(x); }
+}
+;
 
-NL_COARSE(Expm1) {
-  NL_INLINE V value(V x) const { return expm1(x); }
-  NL_INLINE V first(V x) const { return exp(x); }
-};
+NL_COARSE(Expm1){NL_INLINE V value(V x) const {return expm1(x);
+}
+NL_INLINE V first(V x) const { return exp(x); }
+}
+;
 
 template <class Op>
 struct CoarseElu : Op {
@@ -126,10 +128,11 @@ NL_COARSE(SoftRelu) {
 
 // logarithmic.h
 
-NL_COARSE(Log) {
-  NL_INLINE V value(V x) const { return log_near_one(x - 1, x); }
-  NL_INLINE V first(V x) const { return scalar::unless_negative(x, any_inverse(abs(x))); }
-};
+NL_COARSE(Log){NL_INLINE V value(V x) const {return log_near_one(x - 1, x);
+}
+NL_INLINE V first(V x) const { return scalar::unless_negative(x, any_inverse(abs(x))); }
+}
+;
 
 NL_COARSE(Log1p) {
   static constexpr bool handles_nan = true, first_handles_nan = true;
@@ -158,18 +161,20 @@ NL_COARSE(Log1mexp) {
 
 // sigmoidal.h
 
-NL_COARSE(Sigmoid) {
-  NL_INLINE V value(V x) const { return sigmoid(x); }
-  NL_INLINE V first(V x) const { return Logistic(x).root_of_slope() * Logistic(x).root_of_slope(); }
-};
+NL_COARSE(Sigmoid){NL_INLINE V value(V x) const {return sigmoid(x);
+}
+NL_INLINE V first(V x) const { return Logistic(x).root_of_slope() * Logistic(x).root_of_slope(); }
+}
+;
 
-NL_COARSE(Tanh) {
-  NL_INLINE V value(V x) const { return tanh(x); }
-  NL_INLINE V first(V x) const {
-    V sech = 2 * Logistic(x + x).root_of_slope();
-    return sech * sech;
-  }
-};
+NL_COARSE(Tanh){NL_INLINE V value(V x) const {return tanh(x);
+}
+NL_INLINE V first(V x) const {
+  V sech = 2 * Logistic(x + x).root_of_slope();
+  return sech * sech;
+}
+}
+;
 
 NL_COARSE(ScaledTanh) {
   static constexpr bool handles_nan = true, first_handles_nan = true;
@@ -238,7 +243,8 @@ NL_COARSE(GeluTanh) {
   }
   NL_INLINE V first(V x) const {
     V a = min(abs(x), -kGateIsZero);
-    return scalar::mirrored(x < 0, Logistic(t_of(a)).gate_slope(a * fma(a * a, 3 * kCubic, kLinear)));
+    return scalar::mirrored(x < 0,
+                            Logistic(t_of(a)).gate_slope(a * fma(a * a, 3 * kCubic, kLinear)));
   }
   static NL_INLINE V t_of(V x) { return x * fma(x * x, kCubic, kLinear); }
 };
@@ -293,32 +299,37 @@ struct Coarse<scalar::GatedUnit<V, Activation>>
 
 // powers.h
 
-NL_COARSE(Sqrt) {
-  NL_INLINE V value(V x) const { return root(x); }
-  NL_INLINE V first(V x) const { return 0.5 * inverse_root(x + 0); }
-  NL_INLINE V first_from_y(V y) const { return any_inverse(fma(y, 2, 0)); }
-};
+NL_COARSE(Sqrt){NL_INLINE V value(V x) const {return root(x);
+}
+NL_INLINE V first(V x) const { return 0.5 * inverse_root(x + 0); }
+NL_INLINE V first_from_y(V y) const { return any_inverse(fma(y, 2, 0)); }
+}
+;
 
-NL_COARSE(Rsqrt) {
-  NL_INLINE V value(V x) const { return inverse_root(x); }
-  NL_INLINE V first(V x) const { return first_from_y(inverse_root(x)); }
-};
+NL_COARSE(Rsqrt){NL_INLINE V value(V x) const {return inverse_root(x);
+}
+NL_INLINE V first(V x) const { return first_from_y(inverse_root(x)); }
+}
+;
 
-NL_COARSE(Reciprocal) {
-  NL_INLINE V value(V x) const { return any_inverse(x); }
-  NL_INLINE V first(V x) const { return first_from_y(any_inverse(x)); }
-};
+NL_COARSE(Reciprocal){NL_INLINE V value(V x) const {return any_inverse(x);
+}
+NL_INLINE V first(V x) const { return first_from_y(any_inverse(x)); }
+}
+;
 
-NL_COARSE(PowHalf) {
-  NL_INLINE V value(V x) const { return root(base(x)); }
-  NL_INLINE V first(V x) const { return 0.5 * inverse_root(base(x)); }
-};
+NL_COARSE(PowHalf){NL_INLINE V value(V x) const {return root(base(x));
+}
+NL_INLINE V first(V x) const { return 0.5 * inverse_root(base(x)); }
+}
+;
 
 /// a x^p.
 struct Monomial {
   V exponent, log_factor, factor_sign;
 
-  NL_INLINE Monomial(double a, double p) : exponent(p), log_factor(std::log2(std::abs(a))), factor_sign(a < 0 ? -1 : 1) {}
+  NL_INLINE Monomial(double a, double p)
+      : exponent(p), log_factor(std::log2(std::abs(a))), factor_sign(a < 0 ? -1 : 1) {}
   /// `power` gives the sign.
   NL_INLINE V of(V x, const scalar::RealPower<V>& power) const {
     return exp2(fma(log2(abs(x)), exponent, log_factor)) * (power.sign(x) * factor_sign);

@@ -26,9 +26,11 @@ int operands_read(const Kernel& kernel) {
 
 /// The array as rows of whole, aligned packs, if its axes from `inner` on make such rows.
 std::optional<DenseArray> as_dense(const ArrayView& view, int inner) {
-  const std::vector<Axis> row = merged_axes(view, inner, view.rank()), rows = merged_axes(view, 0, inner);
+  const std::vector<Axis> row = merged_axes(view, inner, view.rank()),
+                          rows = merged_axes(view, 0, inner);
   const int size = item_size(view.dtype);
-  const int64_t row_bytes = inner == 0 ? 0 : row[0].length * size, stride = inner == 0 ? 0 : rows[0].stride;
+  const int64_t row_bytes = inner == 0 ? 0 : row[0].length * size,
+                stride = inner == 0 ? 0 : rows[0].stride;
   const bool fits = row.size() == 1 && rows.size() == 1 && row[0].stride == size &&
                     (uintptr_t(view.data) | row_bytes | stride) % kPackBytes == 0;
   if (!fits) return {};
@@ -48,8 +50,9 @@ std::optional<DenseRun> as_dense(const Link& link, int inner) {
     const ArrayView& input = *link.operands[which];
     run.is_repeated[which] =
         link.kernel.pass != Pass::forward && std::ranges::count(input.strides, 0) == input.rank();
-    const std::optional<DenseArray> source =
-        run.is_repeated[which] ? DenseArray{static_cast<char*>(input.data), 0} : as_dense(input, inner);
+    const std::optional<DenseArray> source = run.is_repeated[which]
+                                                 ? DenseArray{static_cast<char*>(input.data), 0}
+                                                 : as_dense(input, inner);
     if (input.dtype != out.dtype || !source) return {};
     run.inputs[which] = *source;
   }

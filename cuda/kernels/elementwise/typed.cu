@@ -17,7 +17,8 @@ NL_DEVICE void evaluate_pack(const Op& op, const V (&operands)[2][kWidth], V (&r
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
         const auto operand = [&](int which) { return operands[which][i].template as<M>(); };
-        results[i] = scalar::evaluate<kPass, M>(__builtin_bit_cast(Unguarded, op), operand).template as<V>();
+        results[i] =
+            scalar::evaluate<kPass, M>(__builtin_bit_cast(Unguarded, op), operand).template as<V>();
       }
       return;
     }
@@ -84,8 +85,9 @@ bool launch_dense(const Queue& queue, const Kernel& kernel, const DenseRun& run)
       constexpr bool kSkipsGuards = std::is_same_v<S, float> && !is_from_y(C::pass) &&
                                     requires(Op op, Vec<float> x) { op.moderate(x); };
       using Unguarded = std::conditional_t<kSkipsGuards, typename C::Unguarded, void>;
-      queue.launch(dense_pass<Op, C::pass, C::operands, S, Unguarded>, grid_for(run.packs, kDensePacks),
-                   scalar::make_op<Op>(params), run, Compute<S>(params.flush_below));
+      queue.launch(dense_pass<Op, C::pass, C::operands, S, Unguarded>,
+                   grid_for(run.packs, kDensePacks), scalar::make_op<Op>(params), run,
+                   Compute<S>(params.flush_below));
     }
   });
   return has_kernel;

@@ -17,6 +17,8 @@ struct Columns {
   const void *x, *dy;
   void* out;
   int channels, inner, runs;
+  /// The bytes from one channel to the next.
+  int step;
   unsigned threads;
   QuickDivisor by_inner, by_runs;
   float k, gain, factor, beta;
@@ -35,7 +37,9 @@ struct Decay {
       first = estimate::inverse_sqrt(base), second = estimate::sqrt(first);
     }
   }
-  NL_DEVICE float times(float x) const { return x * first * second; }
+  NL_DEVICE float times(float x) const {
+    return kIsHalf<S> ? x * first * second : x * (first * second);
+  }
 };
 
 /// A thread's run. With `kAdjacent` it is one pack, and otherwise its channels are `inner` apart.
@@ -48,10 +52,15 @@ class ColumnRun {
     const unsigned run = kAdjacent ? thread : columns.by_inner.quotient(thread);
     const unsigned outer = columns.by_runs.quotient(run);
     channel_ = (run - outer * columns.runs) * length;
-    first_ = (int64_t(outer) * columns.channels + channel_) * columns.inner + (thread - run * columns.inner);
+    first_ = (int64_t(outer) * columns.channels + channel_) * columns.inner +
+             (thread - run * columns.inner);
   }
 
-  NL_DEVICE bool has(int place) const { return unsigned(channel_ + place) < unsigned(columns_.channels); }
+  /// For a place that is known at compile time, this takes one comparison or none.
+  NL_DEVICE bool has(int place) const {
+    return place >= 0 ? place < columns_.channels - channel_
+                      : channel_ >= (length - 1 - place) / length * length;
+  }
 
   /// With a margin on each side, which is 0 past the ends.
   template <int kCount>
@@ -74,8 +83,9 @@ class ColumnRun {
       Bits items[kCount];
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        items[i] = has(i - kMargin) ? *reinterpret_cast<const Bits*>(first + int64_t(i - kMargin) * columns_.inner) : 0;
+        items[i] = has(i - kMargin) ? *reinterpret_cast<const Bits*>(at(first, i - kMargin)) : 0;
       }
+      __syncwarp();  // Or the compiler would have the last loads wait for the first.
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         S item;
@@ -92,12 +102,16 @@ class ColumnRun {
     } else {
 #pragma unroll
       for (int i = 0; i < length; ++i) {
-        if (has(i)) first[int64_t(i) * columns_.inner] = convert<S>(results[i].r[0]);
+        if (has(i)) *reinterpret_cast<S*>(at(first, i)) = convert<S>(results[i].r[0]);
       }
     }
   }
 
  private:
+  NL_DEVICE char* at(const S* first, int place) const {
+    return const_cast<char*>(reinterpret_cast<const char*>(first)) + int64_t(place) * columns_.step;
+  }
+
   const Columns& columns_;
   int channel_;
   int64_t first_;
@@ -113,7 +127,8 @@ NL_DEVICE float base_of(const Columns& columns, const float* x) {
 }
 
 template <class S, int kReach, bool kAdjacent>
-__global__ void __launch_bounds__(kThreads, 4) forward_columns(const __grid_constant__ Columns columns) {
+__global__ void __launch_bounds__(kThreads, 4)
+    forward_columns(const __grid_constant__ Columns columns) {
   using Run = ColumnRun<S, kAdjacent>;
   if (first_item() >= columns.threads) return;
   const Run run(columns, unsigned(first_item()));
@@ -122,13 +137,15 @@ __global__ void __launch_bounds__(kThreads, 4) forward_columns(const __grid_cons
   Vec<float> y[Run::length];
 #pragma unroll
   for (int i = 0; i < Run::length; ++i) {
-    y[i] = Vec<float>::of(Decay<S>(base_of<kReach>(columns, x + i), columns.beta).times(x[i + kReach]));
+    y[i] = Vec<float>::of(
+        Decay<S>(base_of<kReach>(columns, x + i), columns.beta).times(x[i + kReach]));
   }
   run.store(y);
 }
 
 template <class S, int kReach, bool kAdjacent>
-__global__ void __launch_bounds__(kThreads, 2) backward_columns(const __grid_constant__ Columns columns) {
+__global__ void __launch_bounds__(kThreads, 2)
+    backward_columns(const __grid_constant__ Columns columns) {
   using Run = ColumnRun<S, kAdjacent>;
   if (first_item() >= columns.threads) return;
   const Run run(columns, unsigned(first_item()));
@@ -156,8 +173,9 @@ __global__ void __launch_bounds__(kThreads, 2) backward_columns(const __grid_con
 template <class S, bool kAdjacent, int kReach = 1>
 void launch(const Queue& queue, const Columns& columns, int64_t reach) {
   if (reach == kReach) {
-    queue.launch(columns.dy ? backward_columns<S, kReach, kAdjacent> : forward_columns<S, kReach, kAdjacent>,
-                 grid_for(columns.threads), columns);
+    queue.launch(
+        columns.dy ? backward_columns<S, kReach, kAdjacent> : forward_columns<S, kReach, kAdjacent>,
+        grid_for(columns.threads), columns);
   } else if constexpr (kReach < kMostReach) {
     launch<S, kAdjacent, kReach + 1>(queue, columns, reach);
   }
@@ -168,20 +186,37 @@ void launch(const Queue& queue, const Columns& columns, int64_t reach) {
 bool lrn_in_columns(const Queue& queue, const LrnProblem& problem) {
   const auto [channels, before, after] = problem.first;
   const int width = kPackBytes / item_size(problem.dtype);
-  const bool is_adjacent = problem.inner == 1 && channels % width == 0 &&
+  const bool is_adjacent =
+      problem.inner == 1 && channels % width == 0 &&
       (uintptr_t(problem.x) | uintptr_t(problem.dy) | uintptr_t(problem.out)) % kPackBytes == 0;
-  const int64_t runs = ceil_div(channels, is_adjacent ? width : kRun), threads = problem.outer * runs * problem.inner;
-  const bool has_quick_power = is_half(problem.dtype) ? std::abs(problem.beta) <= 1 && problem.beta != 0
-                                                      : problem.dtype == DType::float32 && problem.beta == 0.75;
-  if (!has_quick_power || problem.second.length > 1 || before != after || before < 1 || before > kMostReach ||
-      !(is_adjacent || problem.inner >= kLeastInner) || std::max(threads, 2 * channels) > QuickDivisor::kLargest) {
+  const int64_t runs = ceil_div(channels, is_adjacent ? width : kRun),
+                threads = problem.outer * runs * problem.inner;
+  const int64_t step = problem.inner * item_size(problem.dtype);
+  const bool has_quick_power = is_half(problem.dtype)
+                                   ? std::abs(problem.beta) <= 1 && problem.beta != 0
+                                   : problem.dtype == DType::float32 && problem.beta == 0.75;
+  if (!has_quick_power || problem.second.length > 1 || before != after || before < 1 ||
+      before > kMostReach || !(is_adjacent || problem.inner >= kLeastInner) ||
+      std::max({threads, 2 * channels, step}) > QuickDivisor::kLargest) {
     return false;
   }
-  const Columns columns{problem.x, problem.dy, problem.out, int(channels), int(problem.inner), int(runs),
-                        unsigned(threads), QuickDivisor(problem.inner), QuickDivisor(runs), float(problem.k),
-                        float(problem.gain), float(-2 * problem.beta * problem.gain), float(problem.beta)};
+  const Columns columns{problem.x,
+                        problem.dy,
+                        problem.out,
+                        int(channels),
+                        int(problem.inner),
+                        int(runs),
+                        int(step),
+                        unsigned(threads),
+                        QuickDivisor(problem.inner),
+                        QuickDivisor(runs),
+                        float(problem.k),
+                        float(problem.gain),
+                        float(-2 * problem.beta * problem.gain),
+                        float(problem.beta)};
   with_float_type(problem.dtype, [&, reach = before]<class S>(S) {
-    if constexpr (sizeof(S) < 8) (is_adjacent ? launch<S, true> : launch<S, false>)(queue, columns, reach);
+    if constexpr (sizeof(S) < 8)
+      (is_adjacent ? launch<S, true> : launch<S, false>)(queue, columns, reach);
   });
   return true;
 }

@@ -51,7 +51,9 @@ __global__ void __launch_bounds__(kSummingThreads, 1)
     // So few threads would not keep the memory busy while they compute.
     if (team.row + stride < rows.count) {
       const RowInputs<Op> next(rows, nullptr, team.row + stride);
-      for_each_pack([&](int, int at) { prefetch(Row::address(next.x, at)), prefetch(Row::address(next.other, at)); });
+      for_each_pack([&](int, int at) {
+        prefetch(Row::address(next.x, at)), prefetch(Row::address(next.other, at));
+      });
     }
     team.start_over();
     RowStages<Op, V, Team, Share> stages(op, rows, extras, team, share);
@@ -75,7 +77,8 @@ __global__ void __launch_bounds__(kSummingThreads, 1)
         Vec<T> part[kPackWidth<T>];
 #pragma unroll
         for (int i = 0; i < kPackWidth<T>; ++i) part[i] = totals[sum][pack][first + i];
-        if (slabs.sums[sum]) Pack<T>::of(part).store(slabs.sums[sum] + slab * rows.length + at + first);
+        if (slabs.sums[sum])
+          Pack<T>::of(part).store(slabs.sums[sum] + slab * rows.length + at + first);
       }
     }
   });
@@ -85,7 +88,8 @@ __global__ void __launch_bounds__(kSummingThreads, 1)
 template <class Op, class V, class Row, class T = typename V::Scalar>
 __global__ void __launch_bounds__(kThreads, 2)
     sum_slabs(const __grid_constant__ Op op, const __grid_constant__ Rows rows,
-              const typename RowLaunch<Op, V>::Row* finished, int64_t slab_rows, const SlabSums<T> slabs) {
+              const typename RowLaunch<Op, V>::Row* finished, int64_t slab_rows,
+              const SlabSums<T> slabs) {
   const int64_t packs = rows.length / Row::width, slab = first_item() / packs;
   const int64_t place = (first_item() - slab * packs) * Row::width;
   if (slab * slab_rows >= rows.count) return;
@@ -111,7 +115,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
   for (int sum = 0; sum < kPlaceSums; ++sum) {
 #pragma unroll
-    for (int i = 0; i < Row::width; ++i) slabs.store(sum, slab, rows.length, place + i, totals[sum][i].value());
+    for (int i = 0; i < Row::width; ++i)
+      slabs.store(sum, slab, rows.length, place + i, totals[sum][i].value());
   }
 }
 
@@ -142,7 +147,8 @@ void launch_with_place_sums(const Queue& queue, const Op& op, const RowCall& cal
     Grid grid = plan.grid(1 + RowLaunch<Op, V>::traits.sums, sizeof(T));
     const int64_t tiles = grid.blocks;
     const int64_t at_once = multiprocessors(queue.device()) * (kSummingThreads / grid.threads);
-    grid.blocks = std::min(round_up(ceil_div(tiles, kMostSlabRows), at_once), ceil_div(tiles, kLeastSlabRows));
+    grid.blocks = std::min(round_up(ceil_div(tiles, kMostSlabRows), at_once),
+                           ceil_div(tiles, kLeastSlabRows));
     return with_slabs<T>(queue, call, grid.blocks * rows.tile_rows, [&](SlabSums<T> slabs) {
       queue.launch(run_rows_with_sums<Op, V, S>, grid, op, rows, extras, slabs);
     });
@@ -157,9 +163,10 @@ void launch_with_place_sums(const Queue& queue, const Op& op, const RowCall& cal
   if (is_in_place) plan.rows.out.starts.data = nullptr;
   launch_rows<V, S>(queue, op, plan, extras);
   with_slabs<T>(queue, call, count, [&](SlabSums<T> slabs) {
-    queue.launch(is_aligned ? sum_slabs<Op, V, PackedRow<S, true>> : sum_slabs<Op, V, GeneralRow<T>>,
-                 grid_for(count * rows.length / (is_aligned ? kPackWidth<S> : 1)), op, rows,
-                 finished.data(), slab_rows, slabs);
+    queue.launch(
+        is_aligned ? sum_slabs<Op, V, PackedRow<S, true>> : sum_slabs<Op, V, GeneralRow<T>>,
+        grid_for(count * rows.length / (is_aligned ? kPackWidth<S> : 1)), op, rows, finished.data(),
+        slab_rows, slabs);
   });
   plan.rows.out.starts.data = out;
   if (is_in_place) launch_rows<V, S>(queue, op, plan, extras);

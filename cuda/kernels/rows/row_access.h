@@ -17,7 +17,8 @@ struct GeneralRow {
   static NL_DEVICE Packed load(const RowArray& array, const char* start, int64_t first, int ahead) {
     return {load_side(array, start, first + ahead)};
   }
-  static NL_DEVICE void store(const RowArray& array, char* start, int64_t first, int ahead, Packed pack) {
+  static NL_DEVICE void store(const RowArray& array, char* start, int64_t first, int ahead,
+                              Packed pack) {
     store_as(start + array.along.offset(first + ahead), array.starts.dtype, pack.bits);
   }
   static NL_DEVICE T load_side(const RowArray& side, const char* start, int64_t at) {
@@ -34,7 +35,8 @@ struct TypedRow {
   static NL_DEVICE Packed load(const RowArray& array, const char* start, int64_t first, int ahead) {
     return Packed::load(start + first * array.step() + ahead * array.step());
   }
-  static NL_DEVICE void store(const RowArray& array, char* start, int64_t first, int ahead, Packed pack) {
+  static NL_DEVICE void store(const RowArray& array, char* start, int64_t first, int ahead,
+                              Packed pack) {
     pack.store(start + first * array.step() + ahead * array.step());
   }
   /// A side holds this type, the compute type or bytes.
@@ -58,9 +60,12 @@ struct PackedRow {
   static constexpr int width = kPackWidth<S>, in_flight = 4;
   static constexpr bool is_aligned = kAligned;
   /// A byte for each element of a pack.
-  using Mask = std::conditional_t<width == 8, uint64_t, std::conditional_t<width == 4, uint32_t, uint16_t>>;
+  using Mask =
+      std::conditional_t<width == 8, uint64_t, std::conditional_t<width == 4, uint32_t, uint16_t>>;
 
-  static NL_DEVICE const char* address(const char* start, int64_t at) { return start + at * sizeof(S); }
+  static NL_DEVICE const char* address(const char* start, int64_t at) {
+    return start + at * sizeof(S);
+  }
   static NL_DEVICE Packed load(const RowArray&, const char* start, int64_t first, int ahead) {
     return Packed::load(address(address(start, first), ahead));
   }
@@ -80,8 +85,10 @@ struct PackedRow {
   }
 
   /// A side other than a mask holds this type or the compute type.
-  static NL_DEVICE void load_side(const RowArray& side, const char* start, int64_t at, V (&values)[width]) {
-    if (kIsHalf<S> && side.starts.dtype != DType::float32) return load_items<S>(side, start, at, values);
+  static NL_DEVICE void load_side(const RowArray& side, const char* start, int64_t at,
+                                  V (&values)[width]) {
+    if (kIsHalf<S> && side.starts.dtype != DType::float32)
+      return load_items<S>(side, start, at, values);
     load_items<Compute<S>>(side, start, at, values);
   }
 
@@ -89,11 +96,13 @@ struct PackedRow {
   template <class E>
   static NL_DEVICE bool is_whole(const RowArray& side, const char* start, int64_t at) {
     constexpr int kBytes = width * sizeof(E) < kPackBytes ? width * sizeof(E) : kPackBytes;
-    return kAligned || (side.step() == sizeof(E) && uintptr_t(start + at * sizeof(E)) % kBytes == 0);
+    return kAligned ||
+           (side.step() == sizeof(E) && uintptr_t(start + at * sizeof(E)) % kBytes == 0);
   }
 
   template <class E>
-  static NL_DEVICE void load_items(const RowArray& side, const char* start, int64_t at, V (&values)[width]) {
+  static NL_DEVICE void load_items(const RowArray& side, const char* start, int64_t at,
+                                   V (&values)[width]) {
     if (is_whole<E>(side, start, at)) {
 #pragma unroll
       for (int first = 0; first < width; first += kPackWidth<E>) {
@@ -105,10 +114,12 @@ struct PackedRow {
       return;
     }
     const auto item = [&](int i) {
-      return V::of(convert<Compute<S>>(*reinterpret_cast<const E*>(start + (at + i) * side.step())));
+      return V::of(
+          convert<Compute<S>>(*reinterpret_cast<const E*>(start + (at + i) * side.step())));
     };
     if (side.step() == 0) {
-      for (V& value : values) value = V::of(convert<Compute<S>>(*reinterpret_cast<const E*>(start)));
+      for (V& value : values)
+        value = V::of(convert<Compute<S>>(*reinterpret_cast<const E*>(start)));
       return;
     }
 #pragma unroll

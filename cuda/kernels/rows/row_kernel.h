@@ -14,11 +14,16 @@ struct RowLaunch : scalar::RowOpInfo<Op, V> {
                                   !traits.may_lack_other() && !traits.is_rare;
   /// What a thread holds. Element by element, the addresses take registers too.
   template <class Row>
-  static constexpr int items = scalar::RowOpInfo<Op, V>::has_place_sums ? 64 / sizeof(T) : traits.has_other || ((traits.sides > 0 || traits.has_labels) && (sizeof(T) == 8 || Row::width == 1)) ? 16 : 32;
+  static constexpr int items = scalar::RowOpInfo<Op, V>::has_place_sums ? 64 / sizeof(T)
+                               : traits.has_other || ((traits.sides > 0 || traits.has_labels) &&
+                                                      (sizeof(T) == 8 || Row::width == 1))
+                                   ? 16
+                                   : 32;
   /// A block has 64 Ki registers, so that each of these threads has 128, 80 or 64.
   template <class Row, bool kHolds>
-  static constexpr int threads = sizeof(T) == 8 || traits.sides > 0 ? 512
-                                 : traits.has_labels || (kHolds && Row::width == 1) ? 768 : 1024;
+  static constexpr int threads = sizeof(T) == 8 || traits.sides > 0                 ? 512
+                                 : traits.has_labels || (kHolds && Row::width == 1) ? 768
+                                                                                    : 1024;
 };
 
 // A team of threads takes a row: part of a warp, a warp, a block, or one lane of each warp where
@@ -53,7 +58,8 @@ bool launch_held(const Queue& queue, const Op& op, RowPlan& plan, const RowExtra
     constexpr int kItems = Launch::template items<Row>, kMost = Launch::template threads<Row, true>;
     if (!plan.choose_holding_team(kItems, kMost)) return false;
     queue.launch(run_rows<Op, V, Row, HeldShare<Op, V, Row, kItems>, kMost>,
-                 plan.grid(1 + Launch::traits.sums, sizeof(typename V::Scalar)), op, plan.rows, extras);
+                 plan.grid(1 + Launch::traits.sums, sizeof(typename V::Scalar)), op, plan.rows,
+                 extras);
   }
   return Launch::is_held;
 }
@@ -65,12 +71,15 @@ void launch_streamed(const Queue& queue, const Op& op, RowPlan& plan, const RowE
   constexpr int kNumbers = 1 + Launch::traits.sums, kMost = Launch::template threads<Row, false>;
   Rows& rows = plan.rows;
   const bool writes_last = rows.out.starts.data && !Launch::traits.is_local;
-  plan.choose_streaming_team(kMost, Launch::reframes ? Splitting::never : writes_last ? Splitting::late : Splitting::early);
+  plan.choose_streaming_team(kMost, Launch::reframes ? Splitting::never
+                                    : writes_last    ? Splitting::late
+                                                     : Splitting::early);
   const Scratch<T> partials(queue, rows.pieces > 1 ? rows.count * kNumbers * rows.pieces : 0);
   rows.partials = partials.data();
   const auto launch = [&](Stage stage, int blocks) {
     plan.set_stage(stage, blocks);
-    queue.launch(run_rows<Op, V, Row, StreamedShare<Op, V, Row>, kMost>, plan.grid(kNumbers, sizeof(T)), op, rows, extras);
+    queue.launch(run_rows<Op, V, Row, StreamedShare<Op, V, Row>, kMost>,
+                 plan.grid(kNumbers, sizeof(T)), op, rows, extras);
   };
   if (rows.pieces == 1) return launch(Stage::all, 1);
   launch(Stage::totals, rows.pieces);

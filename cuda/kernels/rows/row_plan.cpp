@@ -1,40 +1,44 @@
 #include "cuda/kernels/rows/row_plan.h"
 
 #include <bit>
-#include <cstdlib>
 
 #include "cuda/kernels/sizes.h"
 
 namespace nonlin::cuda {
-int knob(const char* name, int value) { const char* text = getenv(name); return text ? atoi(text) : value; }
 namespace {
 
 /// Of a block whose teams are no larger than a warp.
-#define kSmallBlock knob("K_SMALL", 128)
+constexpr int kSmallBlock = 128;
 /// Where a row is short, a thread still takes this much of it, to keep the memory busy.
-#define kMinBytesEach knob("K_MINBYTES", 64)
+constexpr int kMinBytesEach = 64;
 /// With fewer rows side by side, the lanes go along the rows instead.
 constexpr int kMinSideBySide = 8;
 /// A shorter row has too many elements outside its aligned packs.
-#define kShortestUnaligned knob("K_SHORTEST", 128)
+constexpr int kShortestUnaligned = 128;
 /// With this much for each of its threads, what a multiprocessor reads again is still in its cache.
-#define kStreamedBytesEach knob("K_STREAMED", 256)
+constexpr int kStreamedBytesEach = 256;
+/// The same in elements, for the general and the typed access, which have few loads in flight.
+constexpr int kStreamedItems[] = {8, 32};
 /// A longer row would not stay in the second-level cache either.
-#define kMostUnsplitBytes (knob("K_UNSPLIT", 1024) << 10)
-#define kPiecesAtOnce knob("K_PIECE", 4)
+constexpr int kMostUnsplitBytes = 1 << 20;
+/// A multiprocessor takes this many pieces at once, so that some load while others compute.
+constexpr int kPiecesAtOnce = 4;
 constexpr int kMaxPieces = 1024;
 
 /// Whether each row is adjacent elements, and starts at a multiple of `alignment` bytes.
 bool is_contiguous(const RowArray& array, int alignment) {
-  bool holds = array.step() == item_size(array.starts.dtype) && uintptr_t(array.starts.data) % alignment == 0;
-  for (const Axis& axis : array.starts.axes.axes) holds &= axis.length <= 1 || axis.stride % alignment == 0;
+  bool holds = array.step() == item_size(array.starts.dtype) &&
+               uintptr_t(array.starts.data) % alignment == 0;
+  for (const Axis& axis : array.starts.axes.axes)
+    holds &= axis.length <= 1 || axis.stride % alignment == 0;
   return holds;
 }
 
 }  // namespace
 
 RowPlan::RowPlan(const Queue& queue, int row_rank, const ArrayView& x, const OptionalView& other,
-                 const OptionalView& out, DType compute, std::span<const OptionalView> sides, bool has_mask) {
+                 const OptionalView& out, DType compute, std::span<const OptionalView> sides,
+                 bool has_mask) {
   rows.count = x.size_of_axes(0, x.rank() - row_rank);
   rows.length = x.size_of_axes(x.rank() - row_rank, x.rank());
   rows.x = {x_.emplace(queue, x).view(), row_rank};
@@ -84,7 +88,7 @@ void RowPlan::set_team(int64_t wanted, int threads) {
   int64_t team = std::clamp<int64_t>(wanted, 1, side_by_side ? threads / kWarp : threads);
   if (!side_by_side) {
     // Two packs are a sector, which is the least that the memory moves.
-    const int64_t least = std::min<int64_t>(ceil_div(row_bytes(), kPackBytes), knob("K_LEAST", 2));
+    const int64_t least = std::min<int64_t>(ceil_div(row_bytes(), kPackBytes), 2);
     team = std::max({team, least, std::min<int64_t>(ceil_div(row_bytes(), kMinBytesEach), kWarp)});
     team = team > kWarp ? round_up(team, kWarp) : std::bit_ceil(uint64_t(team));
   }
@@ -99,18 +103,18 @@ void RowPlan::set_team(int64_t wanted, int threads) {
 }
 
 bool RowPlan::choose_holding_team(int items, int threads) {
-  if (rows.length > knob("K_HELD", 1 << 30)) return false;
   set_team(ceil_div(rows.length, items), threads);
   return rows.length <= rows.team * items;
 }
 
 void RowPlan::choose_streaming_team(int threads, Splitting splitting) {
   const int size = item_size(rows.x.starts.dtype) * (rows.other.starts.data ? 2 : 1);
-  const int64_t each = access == RowAccess::general ? 8 : access == RowAccess::typed ? 32 : kStreamedBytesEach / size;
-  const int64_t rows_of_block = lie_side_by_side() ? kWarp : 1;
-  const int64_t longest = splitting == Splitting::late && access <= RowAccess::packs
-                              ? kMostUnsplitBytes / size
-                              : (splitting == Splitting::late ? 8 : 1) * each * threads / rows_of_block;
+  const bool has_packs = access <= RowAccess::packs;
+  const int64_t each =
+      has_packs ? kStreamedBytesEach / size : kStreamedItems[access == RowAccess::typed];
+  const int rows_of_block = lie_side_by_side() ? kWarp : 1;
+  int64_t longest = each * threads / rows_of_block;
+  if (splitting == Splitting::late) longest = has_packs ? kMostUnsplitBytes / size : 8 * longest;
   if (splitting == Splitting::never || rows.length <= longest) {
     // Whole blocks fill a multiprocessor.
     const int64_t wanted = ceil_div(rows.length, each);

@@ -102,7 +102,8 @@ class Batch {
         });
       }
     }
-    for_each_pack([&](int pack, Index) { packs[pack] = Row::load(array, start, first_, pack * step_); });
+    for_each_pack(
+        [&](int pack, Index) { packs[pack] = Row::load(array, start, first_, pack * step_); });
   }
 
   NL_DEVICE void load_side(int side, int pack, Index at, Vec<T> (&values)[Row::width]) const {
@@ -111,7 +112,8 @@ class Batch {
     for (Vec<T>& value : values) value = kTraits.absent(side);
     if (kHoldsMask && side == 0) {
 #pragma unroll
-      for (int i = 0; i < Row::width; ++i) values[i] = masks_[pack] & uint64_t{0xff} << 8 * i ? 1 : 0;
+      for (int i = 0; i < Row::width; ++i)
+        values[i] = masks_[pack] & uint64_t{0xff} << 8 * i ? 1 : 0;
     } else if constexpr (kTraits.has_labels) {
       if (!inputs_.weights) return;
 #pragma unroll
@@ -147,7 +149,8 @@ class HeldShare {
   static constexpr int packs = kItems / Row::width;
 
   NL_DEVICE HeldShare(const RowInputs<Op>& inputs, int lane, int64_t, int64_t end)
-      : batch_(inputs, lane * Row::width, inputs.rows.team * Row::width, turns_of(inputs.rows, lane, int(end) / Row::width)) {
+      : batch_(inputs, lane * Row::width, inputs.rows.team * Row::width,
+               turns_of(inputs.rows, lane, int(end) / Row::width)) {
 #pragma unroll
     for (int pack = 0; kHoldsValues && pack < packs; ++pack) batch_.x(pack).unpack(values_[pack]);
   }
@@ -166,7 +169,8 @@ class HeldShare {
     });
   }
 
-  /// `observe(number of the pack, elements)` comes before each visit. For place sums, there may be no `out`.
+  /// `observe(number of the pack, elements)` comes before each visit. For place sums, there may be
+  /// no `out`.
   template <class Visit, class Observe>
   NL_DEVICE void write(char* out, Visit visit, Observe observe) const {
     for_each([&](int pack, int at, Elements& elements) {
@@ -188,7 +192,8 @@ class HeldShare {
       Elements elements;
       batch_.unpack(pack, at, elements);
 #pragma unroll
-      for (int i = 0; kHoldsValues && i < Row::width; ++i) elements[i].x.r[0] = values_[pack][i].r[0];
+      for (int i = 0; kHoldsValues && i < Row::width; ++i)
+        elements[i].x.r[0] = values_[pack][i].r[0];
       visit(pack, at, elements);
     });
   }
@@ -197,8 +202,8 @@ class HeldShare {
   Vec<typename V::Scalar> values_[packs][Row::width];
 };
 
-/// Of any length. It is read again for each stage, a few packs at a time, and then mostly comes from
-/// the caches. The sums go backwards, so that each stage starts with what was read last.
+/// Of any length. It is read again for each stage, a few packs at a time, and then mostly comes
+/// from the caches. The sums go backwards, so that each stage starts with what was read last.
 template <class Op, class V, class Row>
 class StreamedShare {
  public:
@@ -215,7 +220,8 @@ class StreamedShare {
   template <class Visit>
   NL_DEVICE void sum(Visit visit) const {
     // An op that writes as it sums gets the same sums when it has nothing to write.
-    sweep<Op::traits.is_local ? 1 : -1>(nullptr, [&](auto&, int, auto& elements, int64_t at) { visit(elements, at); });
+    sweep<Op::traits.is_local ? 1 : -1>(
+        nullptr, [&](auto&, int, auto& elements, int64_t at) { visit(elements, at); });
   }
 
   template <class Visit, class Observe>
@@ -228,7 +234,8 @@ class StreamedShare {
 
  private:
   static constexpr int kWidth = Row::width;
-  static constexpr int kPacks = (Row::in_flight + Op::traits.has_other) / (1 + Op::traits.has_other);
+  static constexpr int kPacks =
+      (Row::in_flight + Op::traits.has_other) / (1 + Op::traits.has_other);
 
   template <class Access, int kCount, class Visit>
   NL_DEVICE void visit_batch(int64_t first, int step, int count, Visit visit) const {
@@ -246,19 +253,23 @@ class StreamedShare {
   NL_DEVICE void sweep(const char* aligned_to, Visit visit) const {
     const int team = inputs_.rows.team;
     const int64_t length = std::max<int64_t>(end_ - begin_, 0);
-    const int to_alignment = kWidth > 1 ? -uintptr_t(aligned_to) % kPackBytes / (kPackBytes / kWidth) : 0;
-    const int head = int(std::min<int64_t>(to_alignment, length)), tail = (length - head) & (kWidth - 1);
+    const int to_alignment =
+        kWidth > 1 ? -uintptr_t(aligned_to) % kPackBytes / (kPackBytes / kWidth) : 0;
+    const int head = int(std::min<int64_t>(to_alignment, length)),
+              tail = (length - head) & (kWidth - 1);
     const int64_t first = kDirection > 0 ? begin_ + head : end_ - tail - kWidth;
     const int64_t body = length - head - tail;
 #pragma unroll 1
     for (int64_t done = lane_ * kWidth; done < body; done += kPacks * kWidth * team) {
-      const int count = turns_of(inputs_.rows, 0, int(std::min<int64_t>(body - done, 1 << 30)) / kWidth);
+      const int count =
+          turns_of(inputs_.rows, 0, int(std::min<int64_t>(body - done, 1 << 30)) / kWidth);
       visit_batch<Row, kPacks>(first + kDirection * done, kDirection * kWidth * team, count, visit);
     }
     if constexpr (kWidth > 1) {
 #pragma unroll 1
       for (int i = lane_; i < head + tail; i += team) {
-        visit_batch<TypedRow<typename Row::Item>, 1>(begin_ + i + (i < head ? 0 : body), 1, 1, visit);
+        visit_batch<TypedRow<typename Row::Item>, 1>(begin_ + i + (i < head ? 0 : body), 1, 1,
+                                                     visit);
       }
     }
   }

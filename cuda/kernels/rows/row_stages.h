@@ -1,4 +1,5 @@
-// What a team does with a row, for every struct of cpp/ops/rows: the maximum, the sums and the result.
+// What a team does with a row, for every struct of cpp/ops/rows: the maximum, the sums and the
+// result.
 #pragma once
 
 #include "cuda/kernels/rows/row_share.h"
@@ -27,7 +28,8 @@ class RowStages {
   using Element = scalar::Element<V>;
   static constexpr int kSums = Op::traits.sums;
 
-  NL_DEVICE RowStages(const Op& op, const Rows& rows, const RowExtras& extras, const Team& team, Share& share)
+  NL_DEVICE RowStages(const Op& op, const Rows& rows, const RowExtras& extras, const Team& team,
+                      Share& share)
       : op_(op), rows_(rows), extras_(extras), team_(team), share_(share) {
     totals_.frame = {1, 0};
     if constexpr (Op::traits.has_labels) load_label();
@@ -100,7 +102,8 @@ class RowStages {
       }
     }
     if constexpr (Info::has_place_sums) {
-      if (leads && extras_.finished) static_cast<typename Info::Row*>(extras_.finished)[team_.row] = row;
+      if (leads && extras_.finished)
+        static_cast<typename Info::Row*>(extras_.finished)[team_.row] = row;
     }
     if constexpr (Info::has_result && !Op::traits.is_local) {
       if (rows_.out.starts.data || (Info::has_place_sums && Share::holds)) write(row, observe);
@@ -127,7 +130,9 @@ class RowStages {
     if (!labels.data) return;
     int64_t label = load_as<int64_t>(labels.at(team_.row), labels.dtype);
     if (labels.dtype == DType::uint64 && label < 0) label = INT64_MAX;
-    label_ = label == extras_.ignore_index ? kIgnored : label < 0 || label >= rows_.length ? kOutOfRange : label;
+    label_ = label == extras_.ignore_index        ? kIgnored
+             : label < 0 || label >= rows_.length ? kOutOfRange
+                                                  : label;
   }
 
   NL_DEVICE void load_at_label() {
@@ -136,12 +141,13 @@ class RowStages {
     if (label_ < 0) return;
     const char* x = rows_.x.starts.at(team_.row) + rows_.x.along.offset(label_);
     totals_.label_x = V::of(load_as<T>(x, rows_.x.starts.dtype));
-    totals_.label_weight = V::of(extras_.weights ? static_cast<const T*>(extras_.weights)[label_] : T(1));
+    totals_.label_weight =
+        V::of(extras_.weights ? static_cast<const T*>(extras_.weights)[label_] : T(1));
   }
 
   NL_DEVICE void find_max() {
     T found = Max<T>::identity;
-    share_.scan([&]<int kWidth>(Element (&elements)[kWidth], auto) {
+    share_.scan([&]<int kWidth>(Element(&elements)[kWidth], auto) {
       const auto key = [&](int i) { return scalar::key_of(op_, elements[i]).r[0]; };
       found = Max<T>()(found, combined<kWidth>(key, Max<T>()));
     });
@@ -156,14 +162,18 @@ class RowStages {
 
   NL_DEVICE void find_sums() {
     // A few plain additions are exact enough for a 16-bit result.
-    std::conditional_t<Share::holds && V::has_half_result, scalar::PlainSum<V>, scalar::CompensatedSum<V>> running[kSums];
-    const auto add = [&]<int kWidth>(Element (&elements)[kWidth], auto) {
+    std::conditional_t<Share::holds && V::has_half_result, scalar::PlainSum<V>,
+                       scalar::CompensatedSum<V>>
+        running[kSums];
+    const auto add = [&]<int kWidth>(Element(&elements)[kWidth], auto) {
       V terms[kWidth][kSums];
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) elements[i].x = scalar::reduce_element(op_, elements[i], known(), terms[i]);
+      for (int i = 0; i < kWidth; ++i)
+        elements[i].x = scalar::reduce_element(op_, elements[i], known(), terms[i]);
 #pragma unroll
       for (int sum = 0; sum < kSums; ++sum) {
-        running[sum].add(V::of(combined<kWidth>([&](int i) { return terms[i][sum].r[0]; }, Plus<T>())));
+        running[sum].add(
+            V::of(combined<kWidth>([&](int i) { return terms[i][sum].r[0]; }, Plus<T>())));
       }
     };
     if constexpr (Op::traits.is_local) {
@@ -188,7 +198,7 @@ class RowStages {
 
   template <class Observe>
   NL_DEVICE void write(const typename Info::Row& row, Observe observe) {
-    const auto results = [&]<int kWidth, class Index>(Element (&elements)[kWidth], Index at) {
+    const auto results = [&]<int kWidth, class Index>(Element(&elements)[kWidth], Index at) {
 #pragma unroll
       for (Element& e : elements) {
         V terms[kSums];
@@ -199,10 +209,12 @@ class RowStages {
         const Index place = Index(label_) - at;
         if (__builtin_expect(place < 0 || place >= kWidth, true)) return;
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i) elements[i].x = int(place) == i ? row.at_label : elements[i].x;
+        for (int i = 0; i < kWidth; ++i)
+          elements[i].x = int(place) == i ? row.at_label : elements[i].x;
       }
     };
-    share_.write(out(), results, [&](int pack, const auto& elements) { observe(row, pack, elements); });
+    share_.write(out(), results,
+                 [&](int pack, const auto& elements) { observe(row, pack, elements); });
   }
 
   const Op& op_;

@@ -51,7 +51,8 @@ class RowTeam {
     if (!uses_shared_memory()) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (side_by_side || in_warp == 0) slots(i)[side_by_side ? threadIdx.x : lane / kWarp] = values[i];
+      if (side_by_side || in_warp == 0)
+        slots(i)[side_by_side ? threadIdx.x : lane / kWarp] = values[i];
     }
     __syncthreads();
     const int warp = in_warp & (rows_.warp_slots - 1);

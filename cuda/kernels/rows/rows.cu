@@ -37,7 +37,7 @@ struct Total {
     RowPlan plan(queue, x.rank(), x, {}, {}, DType::float64);
     plan.access = RowAccess::general;
     launch_streamed<V, GeneralRow<double>>(queue, *this, plan,
-                                       {.labels = {}, .values = Strided<>(out), .dvalues = {}});
+                                           {.labels = {}, .values = Strided<>(out), .dvalues = {}});
   }
 };
 
@@ -54,7 +54,8 @@ void rows(const Queue& queue, const RowCall& call) {
   if (!call.check()) return;
   const DType compute = call.is_in_double() ? DType::float64 : DType::float32;
   const bool is_reduced = call.reduction != Reduction::none;
-  RowPlan plan(queue, call.row_rank, call.x, call.other, call.out, compute, call.sides, traits_of(call.op).has_mask);
+  RowPlan plan(queue, call.row_rank, call.x, call.other, call.out, compute, call.sides,
+               traits_of(call.op).has_mask);
 
   RowExtras extras;
   extras.ignore_index = call.ignore_index;

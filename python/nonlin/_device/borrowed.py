@@ -49,7 +49,8 @@ def _wait_for_returns() -> None:
 @functools.cache
 def _returner() -> threading.Thread:
     thread = threading.Thread(target=_give_back, name="nonlin-borrowed", daemon=True)
-    thread.start()
+    with suppress(RuntimeError):  # The interpreter is exiting, and the queue then keeps all.
+        thread.start()
     atexit.register(_wait_for_returns)
     settings.releases.append(_wait_for_returns)
     return thread

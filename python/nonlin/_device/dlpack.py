@@ -1,6 +1,7 @@
 """Arrays to and from DLPack, with its rules for streams."""
 
 import importlib
+import sys
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,8 @@ _NO_ORDERING = -1
 
 def bfloat16(function: str) -> DType:
     try:
-        dtype: DType = np.dtype(importlib.import_module("ml_dtypes").bfloat16)
+        module = sys.modules.get("ml_dtypes") or importlib.import_module("ml_dtypes")
+        dtype: DType = np.dtype(module.bfloat16)
     except ImportError:
         raise TypeError(f"{function}: bfloat16 needs the package ml_dtypes; install it") from None
     return dtype

@@ -106,6 +106,8 @@ def _plan(run: Run, operands: list[Any], returned: Any, is_long: bool) -> tuple[
         len(places) != len(operands)  # An array is a parameter, whose value is not in the key.
         or not all(type(value) in (float, int, bool) for value in others)
         or any(stride < 0 for array in arrays for stride in array.strides)
+        # A number on the host reaches a GPU by its value, which is not in the key either.
+        or (run.kind.gpu and any(isinstance(array, np.ndarray) for array in arrays))
     ):
         return None
 
@@ -144,7 +146,11 @@ def _graph(recording: Recording, arrays: list[Array], scratch: list[Buffer]) -> 
     """None if a result is a view, or if the op needs other memory or more than one backend."""
     buffers = [*map(buffer_of, arrays), *scratch]
     backends = {step.backend for step in recording.steps} or {recording.backend_names[0]}
-    if len(buffers) != len(recording.buffers) or set(buffers) != recording.buffers or len(backends) > 1:
+    if (
+        len(buffers) != len(recording.buffers)
+        or set(buffers) != recording.buffers
+        or len(backends) > 1
+    ):
         return None
     addresses = [*map(_core.address_of, arrays), *(buffer.address for buffer in scratch)]
     slots = [(address, b.size) for address, b in zip(addresses, buffers, strict=True) if b]

@@ -156,14 +156,18 @@ const char* cudaGetErrorString(cudaError_t status) {
 }
 
 cudaError_t cudaDriverGetVersion(int* version) { return *version = CUDART_VERSION, cudaSuccess; }
-cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** address, unsigned, unsigned long long, void*) {
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** address, unsigned,
+                                             unsigned long long, void*) {
   const bool is_getter = std::string(name) == "cuCtxGetCurrent";
-  *address = is_getter ? reinterpret_cast<void*>(get_context) : reinterpret_cast<void*>(set_context);
+  *address =
+      is_getter ? reinterpret_cast<void*>(get_context) : reinterpret_cast<void*>(set_context);
   return is_getter || std::string(name) == "cuCtxSetCurrent" ? cudaSuccess : cudaErrorInvalidValue;
 }
 cudaError_t cudaGetDeviceCount(int* count) { return *count = kDevices, cudaSuccess; }
 // Few multiprocessors, so that a small array already makes each take several turns.
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) { return *value = 2, cudaSuccess; }
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
+  return *value = 2, cudaSuccess;
+}
 cudaError_t cudaGetDevice(int* current) { return *current = device, cudaSuccess; }
 
 cudaError_t cudaSetDevice(int chosen) {

@@ -6,7 +6,7 @@ import fractions
 import nonlin as nl
 import numpy as np
 import pytest
-from accuracy import ulp, BFLOAT16
+from accuracy import BFLOAT16, ulp
 from arrays import activation_of, assert_same_bits, every_activation, every_type, normal
 
 

@@ -20,7 +20,7 @@ from arrays import (
 @every_case
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_position_and_neighbours_do_not_matter(case, dtype, kernels):
-    def derivative_at(x):
+    def derivative_at(order, x):
         found = derivative(activation, order, case.params, x=x)
         # A GPU's arithmetic does not keep a NaN's payload.
         return np.where(np.isnan(found), dtype(np.nan), found) if kernels == "cuda" else found
@@ -30,11 +30,11 @@ def test_position_and_neighbours_do_not_matter(case, dtype, kernels):
     values = np.concatenate([normal(20, dtype), np.array(odd, dtype)])
     activation = activation_of(case)
     for order in range(3):
-        among_equals = derivative_at(values.repeat(128))
+        among_equals = derivative_at(order, values.repeat(128))
         expected = among_equals[::128]
         assert_same_bits(among_equals, expected.repeat(128))
         # 31 values, so each meets every lane.
-        mixed = derivative_at(np.tile(values, 65))
+        mixed = derivative_at(order, np.tile(values, 65))
         assert_same_bits(mixed, np.tile(expected, 65))
 
 

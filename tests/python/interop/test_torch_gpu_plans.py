@@ -5,6 +5,7 @@ from unittest import mock
 import gpu
 import nonlin as nl
 import nonlin.torch as nt
+import numpy as np
 import pytest
 import torch
 from nonlin import _core
@@ -30,7 +31,9 @@ def test_a_plan_gives_the_results_of_the_long_way(place, name):
     expected = function(*second)
     for _ in range(REPEATS):
         function(*first)
-    torch.testing.assert_close(function(*second), expected, rtol=0, atol=0, equal_nan=True, check_stride=True)
+    torch.testing.assert_close(
+        function(*second), expected, rtol=0, atol=0, equal_nan=True, check_stride=True
+    )
 
 
 @pytest.mark.parametrize(
@@ -52,6 +55,15 @@ def test_the_usual_calls_get_a_plan(place, call):
         assert torch.equal(call(x, labels), expected)
 
 
+def test_a_number_on_the_host_is_never_read_by_the_gpu(place):
+    x, number = torch.ones(8, device=place), np.array(2, np.float32)
+    for _ in range(REPEATS):
+        nl.logaddexp(x, number)
+    with mock.patch.object(memory, "device_for", wraps=memory.device_for) as the_long_way:
+        nl.logaddexp(x, number)
+    the_long_way.assert_called_once()
+
+
 def test_a_plan_follows_the_current_stream(place):
     gpu.require_simulation()
     x = torch.ones(8)
@@ -59,7 +71,7 @@ def test_a_plan_follows_the_current_stream(place):
         nl.exp(x)
     cuda.take_log()
     nl.exp(x)
-    with mock.patch.object(private, "current_stream", lambda _: 78):
+    with mock.patch.object(private, "current_stream", return_value=78):
         nl.exp(x)
     assert cuda.take_log() == [("launch", 0, 77), ("launch", 0, 78)]
 
@@ -76,5 +88,8 @@ def test_scratch_memory_is_pytorchs(place):
 
 def test_a_failure_to_allocate_scratch_memory_is_pytorchs_own(place):
     x = torch.randn(64, 32, device=place)
-    with mock.patch.object(torch, "empty", side_effect=torch.OutOfMemoryError), pytest.raises(torch.OutOfMemoryError):
+    with (
+        mock.patch.object(torch, "empty", side_effect=torch.OutOfMemoryError),
+        pytest.raises(torch.OutOfMemoryError),
+    ):
         nl.layer_norm.backward(x, x, x[0], x[1])

@@ -101,7 +101,10 @@ def torch_device():
         yield "cuda"
         return
     pose = {"is_cpu": False, "is_cuda": True, "get_device": (0).__int__}
-    with mock.patch.multiple(torch.Tensor, **pose), mock.patch.object(private, "current_stream", lambda _: 77):
+    with (
+        mock.patch.multiple(torch.Tensor, **pose),
+        mock.patch.multiple(private, current_stream=lambda _: 77),
+    ):
         yield "cpu"
 
 

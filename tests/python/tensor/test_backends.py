@@ -187,6 +187,8 @@ def test_cudnn_layers(layout, axis):
         lambda x, out: nl.tanh.double_backward(x, x, x=x),
         lambda x, out: nl.softmax(x, safe=True, out=out),
         lambda x, out: nl.cross_entropy(x, x),
+        lambda x, out: nl.elu.backward(x, x=x, alpha=-1, out=out),
+        lambda x, out: nl.lrn.backward(x, x, 2, out=out),
         lambda x, out: nl.lrn(x, 17, out=out),
         lambda x, out: nl.lrn(x, k=0, out=out),
         lambda x, out: nl.lrn(x, beta=0.001, out=out),

@@ -52,7 +52,9 @@ def array_of(function: str, name: str, tensor: torch.Tensor) -> Array:
     strides = [step * item_size for step in tensor.stride()]
     if tensor.is_cpu:
         return array_at(tensor, address, tensor.shape, strides, dtype, True)
-    return RemoteArray.at(f"cuda:{tensor.get_device()}", tensor, address, tensor.shape, strides, dtype)
+    return RemoteArray.at(
+        f"cuda:{tensor.get_device()}", tensor, address, tensor.shape, strides, dtype
+    )
 
 
 def tensor_of(result: Array) -> torch.Tensor:
@@ -63,7 +65,9 @@ def tensor_of(result: Array) -> torch.Tensor:
         dtype = torch_type(result.dtype)
         if (memory.dtype, memory.shape, memory.stride()) == (dtype, result.shape, steps):
             return memory
-        return memory.new_empty(0, dtype=dtype).set_(memory.untyped_storage(), 0, result.shape, steps)
+        return memory.new_empty(0, dtype=dtype).set_(
+            memory.untyped_storage(), 0, result.shape, steps
+        )
     if not isinstance(result.base, torch.Tensor):  # A view, or NumPy's own.
         result = np.asarray(_HOST.copy(result))
     return result.base

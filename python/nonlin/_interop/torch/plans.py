@@ -31,7 +31,9 @@ class TorchKind(Kind):
             make = functools.partial(torch.empty, like, dtype=torch.uint8, device=self.gpu.device)
         else:
             layout = tuple(result.shape), result.stride()
-            make = functools.partial(torch.empty_strided, *layout, dtype=result.dtype, device=result.device)
+            make = functools.partial(
+                torch.empty_strided, *layout, dtype=result.dtype, device=result.device
+            )
         return make, torch.Tensor.data_ptr
 
     def finish(self, op: Op, values: Values, places: dict[str, int], result: Any) -> None:

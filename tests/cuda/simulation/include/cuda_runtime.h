@@ -77,7 +77,8 @@ struct cudaLaunchConfig_t {
 cudaError_t cudaGetLastError();
 const char* cudaGetErrorString(cudaError_t status);
 cudaError_t cudaDriverGetVersion(int* version);
-cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** address, unsigned version, unsigned long long flags, void* outcome);
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** address, unsigned version,
+                                             unsigned long long flags, void* outcome);
 cudaError_t cudaGetDeviceCount(int* count);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
 cudaError_t cudaGetDevice(int* device);
@@ -161,8 +162,12 @@ T __shfl_xor_sync(unsigned mask, T value, int distance) {
   return value;
 }
 
+/// No kernel relies on it for its results.
+inline void __syncwarp() {}
+
 inline int __any_sync(unsigned mask, int holds) {
-  for (int distance = 1; distance < 32; distance *= 2) holds |= __shfl_xor_sync(mask, holds, distance);
+  for (int distance = 1; distance < 32; distance *= 2)
+    holds |= __shfl_xor_sync(mask, holds, distance);
   return holds != 0;
 }
 
