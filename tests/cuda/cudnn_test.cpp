@@ -53,8 +53,8 @@ TEST_P(Cudnn, SoftmaxAndLrn) {
         const double least = gradient && is_half(dtype) ? 0x1p14 : 1;
         EXPECT_TRUE(
             like_cpu(cudnn(), dtype, shape, placement, 16, least, [&](auto& backend, auto& out) {
-              backend.lrn(
-                  {rank, 1, 1, gradient ? 1 : rank, rank == 1 ? lowest_k : 2, 0.5, 0.75, x, gradient, out});
+              backend.lrn({rank, 1, 1, gradient ? 1 : rank, rank == 1 ? lowest_k : 2, 0.5, 0.75, x,
+                           gradient, out});
             }));
       }
     }

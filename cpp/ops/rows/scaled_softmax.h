@@ -53,7 +53,8 @@ struct ScaledSoftmax : Softmax<V> {
   NL_INLINE V key(Element<V> e) const { return temperature.key(e); }
   NL_INLINE V reduce(Element<V> e, V max, V* terms) const {
     // A causal mask leaves out half of the vectors.
-    return terms[0] = e.has_mask && all(e.is_left_out()) ? V(0) : temperature.decay(key(e) - max);
+    const bool is_skipped = V::size > 1 && e.has_mask && all(e.is_left_out());
+    return terms[0] = is_skipped ? V(0) : temperature.decay(key(e) - max);
   }
   NL_INLINE void rebase(V* sums, V drop) const { sums[0] = sums[0] * temperature.decay(-drop); }
   NL_INLINE Row finish(Totals<V> totals) const {

@@ -113,7 +113,7 @@ class Batch {
     if (kHoldsMask && side == 0) {
 #pragma unroll
       for (int i = 0; i < Row::width; ++i)
-        values[i] = masks_[pack] & uint64_t{0xff} << 8 * i ? 1 : 0;
+        values[i].r[0] = masks_[pack] & uint64_t{0xff} << 8 * i ? T(1) : T(0);
     } else if constexpr (kTraits.has_labels) {
       if (!inputs_.weights) return;
 #pragma unroll
