@@ -207,6 +207,26 @@ def _entry(cell: Cell) -> str:
     return f"{ratio} {cell.fastest_peer} ({time})"
 
 
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.3g} µs" if seconds < 995e-6 else f"{seconds * 1e3:.4g} ms"
+
+
+def timed_ratio(cell: Cell, peer: str) -> str:
+    ours, theirs = cell.seconds[OURS], cell.seconds[peer]
+    ratio = f"**{theirs / ours:.2f}×**" if theirs < ours else f"{theirs / ours:.2f}×"
+    return f"{ratio} ({duration(ours)} against {duration(theirs)})"
+
+
+def timings_table(cells: Sequence[Cell], peer: str) -> str:
+    """With a column for each number of threads."""
+    rows = [
+        [*job, *(timed_ratio(c, peer) for c in cells if (c.table, c.row) == job)]
+        for job in dict.fromkeys((cell.table, cell.row) for cell in cells)
+    ]
+    threads = map(threads_label, dict.fromkeys(cell.threads for cell in cells))
+    return markdown_table(["", "", *threads], rows)
+
+
 def _column(size: int, threads: int) -> str:
     return f"{size_label(size)}, {threads_label(threads)}"
 

@@ -18,6 +18,7 @@ from report import DOCS, chart_name
 SUITES = {
     "graphs": "graphs",
     "torch": "torch_adapter",
+    "compilers": "compilers",
     "small": "small_calls",
     "layers": "layers",
     "transformer": "transformer",

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from cells import Cell, race
-from report import Report, machine, markdown_table, threads_label
+from report import Report, machine, markdown_table, threads_label, timed_ratio
 from timing import OURS, Call
 
 ACTIVATIONS = ("gelu", "silu", "mish", "softplus", "elu", "tanh")
@@ -122,15 +122,6 @@ def cells(names: list[str], threads: int) -> Iterator[Cell]:
             yield Cell(table, row, 0, threads, seconds)
 
 
-def _duration(seconds: float) -> str:
-    return f"{seconds * 1e6:.3g} µs" if seconds < 995e-6 else f"{seconds * 1e3:.4g} ms"
-
-
-def _entry(cell: Cell) -> str:
-    ratio = f"**{cell.ratio:.2f}×**" if cell.ratio < 1 else f"{cell.ratio:.2f}×"
-    return f"{ratio} ({_duration(cell.seconds[OURS])} against {_duration(cell.seconds[PEER])})"
-
-
 def report(cells: Sequence[Cell]) -> Report:
     counts = list(dict.fromkeys(cell.threads for cell in cells))
     every, chosen = [], []
@@ -138,7 +129,7 @@ def report(cells: Sequence[Cell]) -> Report:
         columns = [[c for c in cells if (c.table, c.threads) == (table, n)] for n in counts]
         has_mean = table in ("activations", "LRN", "bilinear")
         for line in zip(*columns, strict=True):
-            row = [table, line[0].row, *map(_entry, line)]
+            row = [table, line[0].row, *(timed_ratio(cell, PEER) for cell in line)]
             if has_mean:
                 every.append(row)
             if not has_mean or any(cell.ratio < 1 for cell in line):

@@ -42,3 +42,8 @@ def outermost_first(strides: tuple[int, ...], axes: Iterable[int]) -> list[int]:
     if 0 in strides:
         return sorted(axes)
     return sorted(axes, key=lambda axis: (-abs(strides[axis]), axis))
+
+
+def from_the_end(axes: Iterable[int], rank: int) -> tuple[int, ...]:
+    """The same axes as negative numbers, which hold whatever axes are put before them."""
+    return tuple(axis - rank for axis in axes)

@@ -16,7 +16,7 @@ from nonlin._device.device import HOST
 from nonlin._device.gpu import LEGACY_STREAM, device_name, device_named, transfer
 from nonlin._runtime.cuda import cuda
 
-_CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
+CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
 _CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
 _BFLOAT = 4
 _NO_ORDERING = -1
@@ -33,7 +33,7 @@ def bfloat16(function: str) -> DType:
 
 def device_of(array: Array) -> tuple[int, int]:
     index = device_name(array).partition(":")[2]
-    return (_CUDA, int(index)) if index else (_CPU, 0)
+    return (_CUDA, int(index)) if index else (CPU, 0)
 
 
 def imported(function: str, source: Any, stream: int | None = None) -> Array:
@@ -47,7 +47,7 @@ def imported(function: str, source: Any, stream: int | None = None) -> Array:
             "expected an array with memory, such as JAX's are outside jit, grad and vmap"
         )
     device_type = source.__dlpack_device__()[0]
-    if device_type not in (_CPU, _CUDA, _PINNED, _MANAGED):
+    if device_type not in (CPU, _CUDA, _PINNED, _MANAGED):
         raise BackendError(
             f"{function}: the array is on DLPack's device type {int(device_type)}; "
             "expected the CPU or CUDA, so move it there"
@@ -80,12 +80,12 @@ def exported(
     """A capsule, for the arguments of __dlpack__."""
     versioned = max_version is not None and max_version[0] >= 1
     target = device_of(array) if dl_device is None else tuple(dl_device)
-    if target not in (device_of(array), (_CPU, 0)):
+    if target not in (device_of(array), (CPU, 0)):
         raise BufferError(
             f"__dlpack__: dl_device is {dl_device}; expected the tensor's, or the CPU"
         )
-    if stream is not None and (target[0] == _CPU or stream == 0 or stream < _NO_ORDERING):
-        expected = "None on the CPU" if target[0] == _CPU else "-1, 1, 2 or a stream's address"
+    if stream is not None and (target[0] == CPU or stream == 0 or stream < _NO_ORDERING):
+        expected = "None on the CPU" if target[0] == CPU else "-1, 1, 2 or a stream's address"
         raise ValueError(f"__dlpack__: stream is {stream}; expected {expected}")
 
     moves = target != device_of(array)

@@ -26,6 +26,7 @@ NAMES = ("x1", "x2", "weight", "bias")
 class Product(Op):
     function: str
     activation: Declaration | None
+    shared = ("weight", "bias")
 
     def signature(self, shapes: Shapes) -> Signature:
         *batch, k, m, n = range(len(self.result_shape(shapes)) + 2)
@@ -33,6 +34,9 @@ class Product(Op):
         axes |= dict.fromkeys(("y", "dy", OUT), (*batch, k))
         like = {name: name for name in self.results if name != OUT}
         return Signature(shapes, axes, {name: axes[name] for name in self.results}, (m, n), like)
+
+    def for_batches(self, shapes: Shapes) -> Op:
+        return self
 
     def result_shape(self, shapes: Shapes) -> Shape:
         """This checks the shapes of x1, x2, weight and bias."""

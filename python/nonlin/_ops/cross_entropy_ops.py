@@ -35,6 +35,7 @@ class Loss(Op):
     reduction: Reduction
     #: The name of the loss's type, if that is not the logits'.
     dtype: str | None = None
+    shared = ("weight",)
 
     def signature(self, shapes: Shapes) -> Signature:
         axes = tuple(range(len(shapes["logits"])))
@@ -54,6 +55,10 @@ class Loss(Op):
             types={OUT: self.dtype} if self.dtype and OUT not in self.by_formula else {},
         )
 
+    def for_batches(self, shapes: Shapes) -> Op:
+        rank = len(shapes["logits"])
+        return replace(self, axis=checked_axis(self.function, self.axis, rank) - rank)
+
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
         if "weight" in need:
             raise ValueError(
@@ -72,7 +77,10 @@ class Loss(Op):
             divisor = math.prod(logits.shape[:-1])
         else:
             kept = target[..., None] != self.ignore_index
-            p = ones * (kept & (target[..., None] == xp.arange(classes, device=target.device)))
+            p = ones * (
+                kept
+                & (target[..., None] == xp.arange(classes, device=getattr(target, "device", None)))
+            )
             divisor = xp.where(xp.any(kept), xp.sum(p * weight), 1)
         slope = values["dloss"][..., None] if "dloss" in values else ones
         slope = xp.where(kept, slope / divisor if self.reduction == "mean" else slope, 0)

@@ -29,8 +29,8 @@ _KINDS = (
     ("torch", "_interop.torch.adapter"),
     ("nonlin.Tensor", "_tensor.adapter"),
     ("cupy", "_interop.cupy"),
-    ("jax", "_interop.jax"),
-    ("jaxlib", "_interop.jax"),
+    ("jax", "_interop.jax.adapter"),
+    ("jaxlib", "_interop.jax.adapter"),
 )
 
 

@@ -1,10 +1,10 @@
 """The logarithm of a sum of exponentials."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
-from nonlin._array.axes import Axis, row_axes
+from nonlin._array.axes import Axis, from_the_end, row_axes
 from nonlin._array.layouts import broadcast_view
 from nonlin._array.shapes import broadcast_like, broadcast_together, without_axes
 from nonlin._array.types import Array, compute_type
@@ -95,6 +95,13 @@ class Reduced(Op):
             untyped=("where", "ds"),
             collapsed=collapsed,
         )
+
+    def for_batches(self, shapes: Shapes) -> Op | None:
+        rank = max(len(shapes[name]) for name in ("a", "b") if name in shapes)
+        # The gradient of an `a` that lacks some axes would lack the batch.
+        if rank > len(shapes["a"]):
+            return None
+        return replace(self, axis=from_the_end(self.axes(rank), rank))
 
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
         refuse_gradient(self, need, "b")

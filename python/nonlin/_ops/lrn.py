@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NoReturn
 
-from nonlin._array.axes import checked_axis, outermost_first
+from nonlin._array.axes import checked_axis, from_the_end, outermost_first
 from nonlin._array.parameters import real_parameter
 from nonlin._array.shapes import Shape, broadcast_like
 from nonlin._array.types import Array, compute_type
@@ -108,6 +108,10 @@ class OverWindows(Op):
 
     def signature(self, shapes: Shapes) -> Signature:
         return same_shape(shapes, self.results, self.window_axes(shapes["x"]))
+
+    def for_batches(self, shapes: Shapes) -> Op | None:
+        axes = from_the_end(self.window_axes(shapes["x"]), len(shapes["x"]))
+        return replace(self, axis=axes[0]) if self.mode == "across" else None
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         function = self.function

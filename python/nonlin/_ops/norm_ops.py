@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from nonlin._array.axes import Axis, row_axes
+from nonlin._array.axes import Axis, from_the_end, row_axes
 from nonlin._array.parameters import real_parameter
 from nonlin._array.shapes import broadcast_like, spread
 from nonlin._array.types import Array, compute_type, result_type
@@ -27,6 +27,7 @@ class Norm(Op):
     is_centred: bool
     eps: float
     axis: Axis
+    shared = _AFFINE
 
     def axes(self, rank: int) -> tuple[int, ...]:
         return tuple(sorted(row_axes(self.function, self.axis, rank, coerce=False)))
@@ -38,6 +39,10 @@ class Norm(Op):
         like = {name: "x" if name == OUT else name for name in self.results}
         results = {name: axes[argument] for name, argument in like.items()}
         return Signature(shapes, axes, results, along, like, own_types=self.results)
+
+    def for_batches(self, shapes: Shapes) -> Op:
+        rank = len(shapes["x"])
+        return replace(self, axis=from_the_end(self.axes(rank), rank))
 
     def _checked(self, device: Device, values: Values) -> tuple[dict[str, Array], list[float]]:
         """The arrays, and the kernel's parameters."""

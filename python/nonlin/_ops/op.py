@@ -50,8 +50,10 @@ class Op(_Settings, ABC):
     adds_to_outs: ClassVar[bool] = False
     #: Whether a library with an autograd of its own should just run `formula`.
     is_arithmetic: ClassVar[bool] = False
-    #: The values in which a gradient would be a third derivative, which is refused.
+    #: The values in which a gradient is a third derivative, which comes from `formula`.
     third_order_in: ClassVar[tuple[str, ...]] = ()
+    #: The values that all rows have in common, such as a weight.
+    shared: ClassVar[tuple[str, ...]] = ()
     #: For an elementwise op that takes sparse arrays, the value whose zeros are the results' too.
     keeps_zeros_of: ClassVar[str | None] = None
     #: Whether `run` is all there is to flushing: it flushes in its kernel, or only moves numbers.
@@ -123,6 +125,13 @@ class Op(_Settings, ABC):
     def formula(self, xp: Any, values: Values) -> Values:
         """Those results, from other ops and from `xp`, a library with NumPy's names."""
         raise NotImplementedError
+
+    def for_batches(self, shapes: Shapes) -> "Op | None":
+        """The same op for values that have new first axes, but for the shared ones.
+
+        `shapes` are without those axes. With None, a vmap makes its calls one by one.
+        """
+        return None
 
     def in_blocks(self, blocks: Blocks, values: Values, types: Mapping[str, DType]) -> Values:
         """The results of a checked call. An op whose blocks do not simply add up overrides this."""

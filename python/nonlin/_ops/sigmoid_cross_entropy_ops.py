@@ -48,6 +48,9 @@ class Loss(Op):
             types={OUT: self.dtype} if self.dtype and OUT not in self.by_formula else {},
         )
 
+    def for_batches(self, shapes: Shapes) -> Op:
+        return self
+
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
         refuse_gradient(self, need, *_WEIGHTS)
         return values

@@ -35,6 +35,8 @@ class Signature:
     collapsed: Mapping[int, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        #: The rank that each argument broadcasts to.
+        self.ranks = {name: len(axes) for name, axes in self.arguments.items()}
         self.arguments = {
             name: axes[max(len(axes) - len(self.shapes[name]), 0) :]
             for name, axes in self.arguments.items()

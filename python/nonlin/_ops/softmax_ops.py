@@ -1,10 +1,10 @@
 """The softmax family and its gradients, as ops."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from nonlin._array.axes import Axis, row_axes
+from nonlin._array.axes import Axis, from_the_end, row_axes
 from nonlin._array.parameters import real_parameter
 from nonlin._array.shapes import broadcast_like
 from nonlin._array.types import Array, DType, compute_type
@@ -36,6 +36,10 @@ class AlongRows(Op):
 
     def signature(self, shapes: Shapes) -> Signature:
         return same_shape(shapes, self.results, self.axes(max(map(len, shapes.values()))))
+
+    def for_batches(self, shapes: Shapes) -> Op:
+        rank = max(map(len, shapes.values()))
+        return replace(self, axis=from_the_end(self.axes(rank), rank), coerce=False)
 
     def _arrays(self, device: Device, values: Values) -> tuple[dict[str, Array], DType]:
         return device.arrays(self.function, {n: v for n, v in values.items() if n != "where"})

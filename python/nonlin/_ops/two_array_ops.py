@@ -31,6 +31,9 @@ class TwoArrays(Op):
     def rule(self) -> Rule:
         return RULES[self.name](self.function, self.activation)
 
+    def for_batches(self, shapes: Shapes) -> Op:
+        return self
+
     def _like(self, arrays: dict[str, Array]) -> Array:
         """An array with the result's shape and layout."""
         first, second = pair = [arrays[name] for name in self.rule.names]

@@ -16,7 +16,7 @@ def widened(x: torch.Tensor, *, on: tuple[str, ...]) -> torch.Tensor:
 def narrowed(*tensors: torch.Tensor) -> list[torch.Tensor]:
     """For a function that runs in autocast's own type."""
     device = tensors[0].device.type
-    if not torch.is_autocast_enabled(device):
+    if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
         return list(tensors)
     dtype = torch.get_autocast_dtype(device)
     return [tensor if tensor.dtype is torch.float64 else tensor.to(dtype) for tensor in tensors]

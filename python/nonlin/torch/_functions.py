@@ -6,6 +6,7 @@ import warnings
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 import nonlin as nl
 from nonlin._interop.torch import private
@@ -14,6 +15,7 @@ from nonlin._ops.plans import planned
 from nonlin._ops.softmax import Softmax
 from nonlin._runtime.arguments import choice, integer
 from nonlin.torch import _autocast
+from nonlin.torch._fallback import mirrors
 from nonlin.torch._shortcut import activate
 
 __all__ = [
@@ -49,16 +51,19 @@ def _apply(name: str, input: Tensor, inplace: bool = False, **params: float) -> 
     return activate(nl.ACTIVATIONS[name], _floating(name, input), params, flush, inplace)
 
 
+@mirrors(functional.relu)
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     """max(x, 0)."""
     return _apply("relu", input, inplace)
 
 
+@mirrors(functional.relu6)
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     """clip(x, 0, 6)."""
     return _apply("relu6", input, inplace)
 
 
+@mirrors(functional.hardtanh)
 def hardtanh(
     input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Tensor:
@@ -66,11 +71,13 @@ def hardtanh(
     return _apply("brelu", input, inplace, t_min=min_val, t_max=max_val)
 
 
+@mirrors(functional.leaky_relu)
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """x if x >= 0, else negative_slope * x."""
     return _apply("leaky_relu", input, inplace, alpha=negative_slope)
 
 
+@mirrors(functional.threshold)
 def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
     """x if x > threshold, else value."""
     if value == 0:
@@ -80,67 +87,82 @@ def threshold(input: Tensor, threshold: float, value: float, inplace: bool = Fal
     return fill(input <= threshold, value)
 
 
+@mirrors(functional.elu)
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """x if x > 0, else alpha * (exp(x) - 1)."""
     return _apply("elu", input, inplace, alpha=alpha)
 
 
+@mirrors(functional.selu)
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     """1.0507 * elu(x, 1.6733), with both constants in full."""
     return _apply("selu", input, inplace)
 
 
+@mirrors(functional.celu)
 def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """x if x > 0, else alpha * (exp(x / alpha) - 1)."""
     return _apply("celu", input, inplace, alpha=alpha)
 
 
+@mirrors(functional.gelu)
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """x * Phi(x), or with approximate="tanh" the usual approximation of that."""
     is_exact = choice("gelu", "approximate", approximate, ("none", "tanh")) == "none"
     return _apply("gelu" if is_exact else "gelu_tanh", input)
 
 
+@mirrors(functional.silu)
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """x * sigmoid(x)."""
     return _apply("swish", input, inplace)
 
 
+@mirrors(functional.mish)
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
     """x * tanh(softplus(x))."""
     return _apply("mish", input, inplace)
 
 
+@mirrors(functional.hardswish)
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     """x * clip(x + 3, 0, 6) / 6."""
     return _apply("hard_swish", input, inplace)
 
 
+@mirrors(functional.sigmoid)
 def sigmoid(input: Tensor) -> Tensor:
     """1 / (1 + exp(-x))."""
     return _apply("sigmoid", input)
 
 
+@mirrors(functional.logsigmoid)
 def logsigmoid(input: Tensor) -> Tensor:
     """log(sigmoid(x))."""
-    return _apply("logsigmoid", input)
+    # On the CPU, PyTorch's result is contiguous.
+    x = _floating("logsigmoid", input)
+    return _apply("logsigmoid", x.contiguous() if x.is_cpu else x)
 
 
+@mirrors(functional.hardsigmoid)
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     """clip(x / 6 + 1 / 2, 0, 1)."""
     return _apply("hard_sigmoid", input, inplace, slope=_SIXTH)
 
 
+@mirrors(functional.tanh)
 def tanh(input: Tensor) -> Tensor:
     """The hyperbolic tangent."""
     return _apply("tanh", input)
 
 
+@mirrors(functional.softsign)
 def softsign(input: Tensor) -> Tensor:
     """x / (1 + abs(x))."""
     return _apply("softsign", input)
 
 
+@mirrors(functional.softplus)
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = _SOFTPLUS_THRESHOLD) -> Tensor:
     """log(1 + exp(beta * x)) / beta. With a threshold below 20, x where beta * x is above it."""
     x = _autocast.widened(_floating("softplus", input), on=("cuda",))
@@ -153,31 +175,37 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = _SOFTPLUS_THRE
     return torch.where(x * beta > threshold, x, y)
 
 
+@mirrors(functional.tanhshrink)
 def tanhshrink(input: Tensor) -> Tensor:
     """x - tanh(x)."""
     return _apply("tanh_shrink", input)
 
 
+@mirrors(functional.hardshrink)
 def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     """x if abs(x) > lambd, else 0."""
     return _apply("hard_shrink", input, threshold=lambd)
 
 
+@mirrors(functional.softshrink)
 def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     """sign(x) * max(abs(x) - lambd, 0)."""
     return _apply("softshrink", input, threshold=lambd)
 
 
+@mirrors(functional.relu_)
 def relu_(input: Tensor) -> Tensor:
     """relu, in place."""
     return relu(input, True)
 
 
+@mirrors(functional.hardtanh_)
 def hardtanh_(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
     """hardtanh, in place."""
     return hardtanh(input, min_val, max_val, True)
 
 
+@mirrors(functional.leaky_relu_)
 def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
     """leaky_relu, in place."""
     return leaky_relu(input, negative_slope, True)
@@ -186,26 +214,31 @@ def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
 _threshold = threshold
 
 
+@mirrors(torch.threshold_)
 def threshold_(input: Tensor, threshold: float, value: float) -> Tensor:
     """threshold, in place."""
     return _threshold(input, threshold, value, True)
 
 
+@mirrors(functional.elu_)
 def elu_(input: Tensor, alpha: float = 1.0) -> Tensor:
     """elu, in place."""
     return elu(input, alpha, True)
 
 
+@mirrors(functional.celu_)
 def celu_(input: Tensor, alpha: float = 1.0) -> Tensor:
     """celu, in place."""
     return celu(input, alpha, True)
 
 
+@mirrors(functional.selu_)
 def selu_(input: Tensor) -> Tensor:
     """selu, in place."""
     return selu(input, True)
 
 
+@mirrors(functional.softmax)
 def softmax(
     input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -213,6 +246,7 @@ def softmax(
     return _along_rows(nl.softmax, input, dim, _stacklevel, dtype)
 
 
+@mirrors(functional.softmin)
 def softmin(
     input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -220,6 +254,7 @@ def softmin(
     return _along_rows(nl.softmax, input, dim, _stacklevel, dtype, -1.0)
 
 
+@mirrors(functional.log_softmax)
 def log_softmax(
     input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -236,17 +271,20 @@ def _along_rows(
     scale: float = 1.0,
 ) -> Tensor:
     if scale == 1 and dim is not None and dtype is None and getattr(input, "dtype", None) in _WIDE:
-        return layer(input, dim)
+        return layer(input.contiguous(), dim)
     function = layer.__name__ if scale == 1 else "softmin"
-    x = _floating(function, input if dtype is None else input.to(dtype))
+    # PyTorch's result is contiguous, and programs take views of it.
+    x = _floating(function, input if dtype is None else input.to(dtype)).contiguous()
     if dim is None:
         warnings.warn(
-            f"{function}: the implicit choice of dim is deprecated; give it", stacklevel=stacklevel
+            f"{function}: the implicit choice of dim is deprecated; give it",
+            stacklevel=stacklevel + 1,
         )
         dim = 0 if x.ndim in (0, 1, 3) else 1
     return layer(_autocast.widened(x, on=("cuda",)) if dtype is None else x, dim, scale=scale)
 
 
+@mirrors(functional.cross_entropy)
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -272,6 +310,7 @@ def cross_entropy(
     )
 
 
+@mirrors(functional.local_response_norm)
 def local_response_norm(
     input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Tensor:
@@ -285,6 +324,7 @@ def local_response_norm(
     return nl.lrn(x, size, alpha, beta, k, pad_before=before)
 
 
+@mirrors(functional.bilinear)
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """y[..., k] = input1[..., :] @ weight[k] @ input2[..., :] + bias[k]."""
     for name, tensor in (("input1", input1), ("input2", input2), ("weight", weight)):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 import nonlin as nl
 from nonlin._array.axes import checked_axis
@@ -11,6 +12,7 @@ from nonlin._interop.torch import private
 from nonlin._ops.dispatch import apply
 from nonlin._ops.two_array_ops import Forward
 from nonlin.torch import _autocast
+from nonlin.torch._fallback import mirrors
 from nonlin.torch._functions import _floating
 
 __all__ = [
@@ -23,6 +25,7 @@ __all__ = [
 ]
 
 
+@mirrors(functional.prelu)
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """x if x >= 0, else weight * x, with one weight or one for each channel on axis 1."""
     x, slope = _autocast.narrowed(_floating("prelu", input), _floating("prelu", weight, "weight"))
@@ -36,6 +39,7 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
     return apply(Forward("prelu", "prelu", None, flush="gradients"), {"x": x, "slope": slope})
 
 
+@mirrors(functional.glu)
 def glu(input: Tensor, dim: int = -1) -> Tensor:
     """The first half along `dim`, times the sigmoid of the second."""
     length = _floating("glu", input).shape[checked_axis("glu", dim, input.ndim)]
@@ -46,6 +50,7 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
     return apply(op, {"gate": gate, "value": value})
 
 
+@mirrors(functional.layer_norm)
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -60,6 +65,7 @@ def layer_norm(
     return nl.layer_norm(x.contiguous(), weight, bias, eps=eps, axis=axes)
 
 
+@mirrors(functional.rms_norm)
 def rms_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -70,6 +76,10 @@ def rms_norm(
     x = _autocast.widened(_floating("rms_norm", input), on=("cuda",))
     if eps is None:
         eps = 2.0**-52 if x.dtype is torch.float64 else 2.0**-23
+    # PyTorch's result is contiguous, unless the channels are last.
+    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim)
+    if not (layout and x.is_contiguous(memory_format=layout)):
+        x = x.contiguous()
     return nl.rms_norm(x, weight, eps=eps, axis=_last_axes("rms_norm", x, normalized_shape))
 
 
@@ -86,6 +96,7 @@ def _last_axes(function: str, x: Tensor, shape: Sequence[int]) -> tuple[int, ...
     return tuple(range(-len(shape), 0))
 
 
+@mirrors(torch.logsumexp)
 def logsumexp(
     input: Tensor, dim: int | Sequence[int], keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
@@ -101,6 +112,7 @@ def logsumexp(
     return result if out is None else out.resize_(result.shape).copy_(result)
 
 
+@mirrors(functional.binary_cross_entropy_with_logits)
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,

@@ -2,6 +2,7 @@
 
 # mypy: disable-error-code="misc"
 
+import torch
 from torch import Tensor, nn
 
 from nonlin.torch import _functions as F
@@ -61,7 +62,7 @@ class CELU(nn.CELU):
 
 class GELU(nn.GELU):
     def forward(self, input: Tensor) -> Tensor:
-        return F.gelu(input, self.approximate)
+        return F.gelu(input, approximate=self.approximate)
 
 
 class SiLU(nn.SiLU):
@@ -141,7 +142,7 @@ class LocalResponseNorm(nn.LocalResponseNorm):
 
 class Softmax2d(nn.Softmax2d):
     def forward(self, input: Tensor) -> Tensor:
-        if input.ndim not in (3, 4):
+        if not torch.jit.is_scripting() and isinstance(input, Tensor) and input.ndim not in (3, 4):
             raise ValueError(f"Softmax2d: input has {input.ndim} axes; expected 3 or 4")
         return F.softmax(input, -3)
 

@@ -8,7 +8,7 @@ import torch
 
 from nonlin._array.snapshots import may_change
 from nonlin._core import backend_choice, flush_choice, limit_threads
-from nonlin._interop.torch import memory, modes, preferred
+from nonlin._interop.torch import memory, modes, preferred, private
 from nonlin._interop.torch.memory import array_of, new_like
 from nonlin._ops.activations.activation import Activation
 from nonlin._ops.activations.ops import Backward, Forward
@@ -40,7 +40,7 @@ def _is_plain(x: torch.Tensor) -> bool:
         and (x.dtype in _TYPES if x.is_cpu else backend_choice.get() is None and x.is_cuda)
         and x.layout is torch.strided
         and x.ndim > 0
-        and not (x.is_nested or modes.is_watched())
+        and not (x.is_nested or modes.is_watched() or private.is_wrapper(x))
     )
 
 

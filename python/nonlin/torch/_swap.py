@@ -2,32 +2,66 @@
 
 # mypy: disable-error-code="misc"
 
+import pkgutil
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from nonlin.torch import _autocast, _modules
 from nonlin.torch import _functions as F
+from nonlin.torch._fallback import mirrors
+
+
+def _their_quick_gelu(input: Tensor) -> Tensor:
+    return input * torch.sigmoid(1.702 * input)
+
+
+def _their_squared_relu(input: Tensor) -> Tensor:
+    return torch.square(torch.relu(input))
+
+
+def _their_sqrt_softplus(input: Tensor) -> Tensor:
+    return nn.functional.softplus(input).sqrt()
+
+
+@mirrors(_their_quick_gelu)
+def _quick_gelu(input: Tensor) -> Tensor:
+    return F._apply("swish", input, beta=1.702)
+
+
+@mirrors(_their_squared_relu)
+def _squared_relu(input: Tensor) -> Tensor:
+    return F._apply("squared_relu", input)
+
+
+@mirrors(_their_sqrt_softplus)
+def _sqrt_softplus(input: Tensor) -> Tensor:
+    return F._apply("sqrt_softplus", _autocast.widened(input, on=("cuda",)))
+
+
+#: The compiler takes these whole, as it does the public functions.
+FUNCTIONS = [_quick_gelu, _squared_relu, _sqrt_softplus]
 
 
 class QuickGELU(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
-        return F._apply("swish", input, beta=1.702)
+        return _quick_gelu(input)
 
 
 class ClippedGELU(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        return F.hardtanh(F.gelu(x), self.min, self.max)
+        return F.hardtanh(F.gelu(x), float(self.min), float(self.max))
 
 
 class ReLUSquared(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
-        return F._apply("squared_relu", input)
+        return _squared_relu(input)
 
 
 class SqrtSoftplus(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
-        return F._apply("sqrt_softplus", _autocast.widened(input, on=("cuda",)))
+        return _sqrt_softplus(input)
 
 
 #: Our class, and the attributes that it needs and the other one lacks.
@@ -54,6 +88,13 @@ _FOR_TRANSFORMERS: dict[str, _Replacement] = {
     "SqrtSoftplusActivation": (SqrtSoftplus, {}),
 }
 
+#: The attribute in which a swapped module has what it was. Saved models hold it.
+_RECORD = "_before_swap"
+_STANDS_FOR: dict[type, str] = {
+    **{ours: f"transformers.activations:{name}" for name, (ours, _) in _FOR_TRANSFORMERS.items()},
+    **{getattr(_modules, name): f"torch.nn:{name}" for name in _modules.__all__},
+}
+
 
 def swap(model: nn.Module) -> int:
     """Make the modules of `model` that nonlin has into nonlin's, and return how many.
@@ -61,16 +102,54 @@ def swap(model: nn.Module) -> int:
     Each stays the same object and changes its class, so that its parameters, its hooks and all
     references to it stay. A subclass, or a module with a `forward` of its own, is left alone.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"swap: model is a {type(model).__name__}; expected a torch.nn.Module")
     count = 0
-    for module in model.modules():
+    for module in _modules_of("swap", model):
         if "forward" not in vars(module) and (replacement := _replacement(type(module))):
-            module.__class__, attributes = replacement
-            vars(module).update(attributes)
-            vars(module).pop("act", None)  # It may be a method of the old class.
+            kind, attributes = replacement
+            own, former = vars(module), type(module)
+            # `act` may be a method of the old class, which a pickle could not find on the new one.
+            removed = {name: own.pop(name) for name in ("act", *attributes) if name in own}
+            methods = {
+                n: v.__name__ for n, v in removed.items() if getattr(v, "__self__", None) is module
+            }
+            own[_RECORD] = {
+                "class": f"{former.__module__}:{former.__qualname__}",
+                "added": list(attributes),
+                "methods": methods,
+                "values": {name: value for name, value in removed.items() if name not in methods},
+            }
+            module.__class__ = kind
+            own.update(attributes)
             count += 1
     return count
+
+
+def unswap(model: nn.Module) -> int:
+    """Give the modules of `model` that are nonlin's their former classes, and return how many.
+
+    One that `swap` has no record of becomes its base class in torch.nn, or the class of
+    transformers that it stands for.
+    """
+    ours = [module for module in _modules_of("unswap", model) if type(module) in _STANDS_FOR]
+    records = [vars(module).get(_RECORD, {"class": _STANDS_FOR[type(module)]}) for module in ours]
+    # This may import transformers, and if that fails nothing has changed.
+    classes = [pkgutil.resolve_name(record["class"]) for record in records]
+    for module, record, former in zip(ours, records, classes, strict=True):
+        module.__class__ = former
+        for name in (_RECORD, *record.get("added", ())):
+            vars(module).pop(name, None)
+        vars(module).update(record.get("values", {}))
+        for name, method in record.get("methods", {}).items():
+            vars(module)[name] = getattr(module, method)
+    return len(ours)
+
+
+def _modules_of(function: str, model: nn.Module) -> list[nn.Module]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"{function}: model is a {type(model).__name__}; expected a torch.nn.Module"
+        )
+    return list(model.modules())
 
 
 def _replacement(kind: type) -> _Replacement | None:

@@ -100,9 +100,7 @@ def test_nothing_writes_to_a_jax_array():
 
 
 @pytest.mark.parametrize("transform", [jax.jit, jax.vmap, jax.jacfwd, jax.jacrev])
-def test_a_tracer_is_told_what_to_do(transform):
-    with pytest.raises(TypeError, match=r"gelu: x is a JAX tracer.*jax\.pure_callback"):
-        transform(nl.gelu)(jnp.ones(3))
+def test_a_tracer_makes_no_tensor(transform):
     with pytest.raises(TypeError, match=r"Tensor: got a \w*Tracer.* outside jit"):
         transform(lambda x: nl.Tensor(x))(jnp.ones(3))
 

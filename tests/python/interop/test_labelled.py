@@ -190,3 +190,25 @@ def test_refusals(frame, field):
             nl.softmax(x, axis=2)
         with pytest.raises(ValueError, match=r"target has shape \(2,\)"):
             nl.cross_entropy(x, [0, 1])
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, axis: nl.softmax(x, axis),
+        lambda x, axis: nl.log_softmax.backward(x, y=x, axis=axis),
+        lambda x, axis: nl.logsumexp(x, axis=axis),
+        lambda x, axis: nl.rms_norm(x, axis=axis),
+        lambda x, axis: nl.lrn(x, axis=axis),
+        lambda x, axis: nl.cross_entropy(x, x, axis=axis, reduction="none"),
+    ],
+)
+@pytest.mark.parametrize(("name", "number"), [("time", 0), ("site", 1)])
+def test_an_axis_may_be_a_dimensions_name(f, name, number, field):
+    xr.testing.assert_identical(f(field, name), f(field, number))
+
+
+def test_several_names_and_an_unknown_one(field):
+    xr.testing.assert_identical(nl.softmax(field, ("site", 0)), nl.softmax(field, (0, 1)))
+    with pytest.raises(ValueError, match=r"axis is 'depth'; expected one of \('time', 'site'\)"):
+        nl.softmax(field, "depth")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from nonlin._device.device import Device, Host
-from nonlin._interop.torch import memory
+from nonlin._interop.torch import gpus, memory
 from torch_support import CALLS, normal
 
 FLOAT_TYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -244,7 +244,7 @@ class TorchMemory(Host):
     empty_like = Device.empty_like
 
     def allocate(self, size):
-        return memory.allocate(torch.device("cpu"), size)
+        return gpus.allocate(torch.device("cpu"), size)
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)

@@ -6,13 +6,10 @@ import nonlin as nl
 import numpy as np
 import pytest
 import torch
-from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.autograd import gradcheck, gradgradcheck
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch_support import CALLS, LAYER, leaves, normal
-
-# Differentiating these twice would take the third derivative of an activation.
-_FIRST_ORDER_ONLY = {"backward", "backward from y"}
 
 
 @pytest.mark.parametrize("name", nl.ACTIVATIONS)
@@ -30,11 +27,8 @@ def test_activations_to_second_order(name):
 def test_every_function_to_second_order(name):
     function, shapes = CALLS[name]
     inputs = leaves(*shapes)
-    if name == "double_backward":
-        inputs[-1].requires_grad_(False)
     assert gradcheck(lambda *a: tuple(function(*a)), inputs)
-    if name not in _FIRST_ORDER_ONLY:
-        assert gradgradcheck(lambda *a: tuple(function(*a)), inputs)
+    assert gradgradcheck(lambda *a: tuple(function(*a)), inputs)
 
 
 @pytest.mark.parametrize("wanted", range(4))
@@ -104,29 +98,10 @@ def test_hessian_vector_product():
     torch.testing.assert_close(ours, theirs)
 
 
-def test_a_third_derivative_is_refused():
-    (x,) = leaves(())
-    (first,) = torch.autograd.grad(nl.gelu(x), x, create_graph=True)
-    (second,) = torch.autograd.grad(first, x, create_graph=True)
-    with pytest.raises(NotImplementedError, match=r"gelu.*third derivative"):
-        second.backward()
-
-
 def test_class_weights_get_no_gradient():
     logits, weight = leaves((2, 3), (3,))
     with pytest.raises(ValueError, match="weight requires a gradient"):
         nl.cross_entropy(logits, [0, 1], weight=weight)
-
-
-@pytest.mark.filterwarnings("ignore:`torch.jit.script` is (deprecated|not supported)")
-def test_other_kinds_of_differentiation_are_refused():
-    x, tangent = normal((3,), (3,))
-    with pytest.raises(NotImplementedError, match=r"gelu.*torch\.func"):
-        torch.vmap(nl.gelu)(x)
-    with forward_ad.dual_level():
-        nl.gelu(x)
-        with pytest.raises(NotImplementedError, match=r"gelu.*forward-mode"):
-            nl.gelu(forward_ad.make_dual(x, tangent))
 
 
 @pytest.mark.parametrize("function", [*nl.ACTIVATIONS.values(), nl.softmax], ids=repr)

@@ -47,7 +47,6 @@ def opcheck(function, tensors, **options):
 def test_opcheck(name):
     function, shapes = CALLS[name]
     tensors = leaves(*shapes)
-    tensors[-1].requires_grad_(name != "double_backward")  # That would be a third derivative.
     opcheck(function, tensors)
 
 

@@ -95,6 +95,7 @@ def test_the_cases_cover_everything():
         *FUNCTIONS,
         *MODULES,
         "swap",
+        "unswap",
         "logsumexp",
     }
 
@@ -313,15 +314,12 @@ def test_the_shortcut_takes_any_gradient_and_sees_overwriting():
     ("call", "error", "message"),
     [
         (lambda x: nt.relu(x.numpy()), TypeError, "relu: input is a ndarray"),
-        (lambda x: nt.relu(x.long()), TypeError, "relu: input has dtype torch.int64"),
-        (lambda x: nt.relu(x.to_sparse()), TypeError, "relu: x has the layout"),
-        (lambda x: nt.relu(x.to("meta")), nl.BackendError, "relu: x is on the device meta"),
+        (lambda x: nt.gelu(x.long()), TypeError, "gelu: input has dtype torch.int64"),
+        (lambda x: nt.gelu(x.to_sparse()), TypeError, "gelu: x has the layout"),
+        (lambda x: nt.hardtanh(x, 1, -1), ValueError, "expected t_min <= t_max"),
         (lambda x: nt.relu(x.requires_grad_(), True), RuntimeError, "relu: out is a leaf"),
-        (lambda x: torch.vmap(nt.relu)(x), NotImplementedError, r"relu: .*torch\.func"),
         (lambda x: nt.gelu(x, "fast"), ValueError, "gelu: approximate is 'fast'"),
         (lambda x: nt.elu(x, "1", True), TypeError, "elu: alpha is a str"),
-        (lambda x: nt.hardtanh_(x, 1, -1), ValueError, "expected t_min <= t_max"),
-        (lambda x: nt.softplus(x, 0), ValueError, "softplus: beta is 0"),
         (lambda x: nt.softmax(x, 2), IndexError, "softmax: axis 2 is out of bounds"),
         (lambda x: nt.Softmax2d()(x), ValueError, "Softmax2d: input has 2 axes"),
         (lambda x: nt.cross_entropy(x, LABELS + 1), ValueError, r"target\[1\] is 4"),
@@ -329,6 +327,7 @@ def test_the_shortcut_takes_any_gradient_and_sees_overwriting():
         (lambda x: nt.local_response_norm(x[None], 2.5), TypeError, "size is 2.5"),
         (lambda x: nt.bilinear(x, x, x), ValueError, "bilinear: weight has shape"),
         (lambda x: nt.swap([nn.ReLU()]), TypeError, "swap: model is a list"),
+        (lambda x: nt.unswap(None), TypeError, "unswap: model is a NoneType"),
     ],
 )
 def test_misuse(call, error, message):
@@ -336,6 +335,21 @@ def test_misuse(call, error, message):
     with pytest.raises(error, match=message):
         call(x)
     assert torch.equal(x, *normal((3, 4)))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda library, x: library.relu(x.long()),
+        lambda library, x: library.relu(x.to_sparse()).to_dense(),
+        lambda library, x: library.hardtanh_(x, 1, -1),
+        lambda library, x: library.softplus(x, 0),
+    ],
+)
+def test_what_only_pytorch_takes_goes_to_it_unless_a_backend_is_named(call):
+    assert torch.equal(call(nt, *normal((3, 4))), call(F, *normal((3, 4))))
+    with nl.use_backend("cpu"), pytest.raises((TypeError, ValueError)):
+        call(nt, *normal((3, 4)))
 
 
 def test_a_pickle_has_only_public_names():

@@ -1,6 +1,7 @@
 """swap(), on PyTorch's modules, Hugging Face's activations and two pretrained models."""
 
 import copy
+import io
 import pickle
 
 import nonlin.torch as nt
@@ -132,3 +133,59 @@ def test_pretrained_models(transformers, tmp_path, name, kind, count):
         assert torch.equal(logits_and_gradients(make())[0], found[0])
     for file in tmp_path.iterdir():
         file.unlink()  # pytest would keep these hundreds of megabytes.
+
+
+def state_of(module):
+    """A method of the module's own is given by its function, so that two modules can be equal."""
+    return type(module), {
+        name: value.__func__ if getattr(value, "__self__", None) is module else value
+        for name, value in vars(module).items()
+    }
+
+
+def saved_and_loaded(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+@pytest.mark.parametrize("between", [lambda model: model, copy.deepcopy, saved_and_loaded])
+def test_unswap_gives_back_the_classes_and_attributes(between):
+    model = nn.Sequential(nn.ELU(0.5, True), nn.GELU("tanh"), nn.Softmax(0), nn.CELU(), Doubled())
+    before = [copy.deepcopy(state_of(module)) for module in model]
+    assert nt.swap(model) == 3
+    model = between(model)
+    assert nt.unswap(model) == 3
+    assert [state_of(module) for module in model] == before
+    assert nt.unswap(model) == 0
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("between", [lambda model: model, copy.deepcopy, saved_and_loaded])
+def test_unswap_of_hugging_faces_activations(transformers, between):
+    from transformers.activations import ACT2FN
+
+    (x,) = normal((7,))
+    for name in ACT2FN.keys() - {"xielu", "prelu"}:
+        theirs, module = ACT2FN[name], ACT2FN[name]
+        count = nt.swap(module)
+        module = between(module)
+        assert nt.unswap(module) == count
+        assert (type(module), vars(module).keys()) == (type(theirs), vars(theirs).keys())
+        assert torch.equal(module(x), theirs(x))
+
+
+def test_unswap_without_a_record_gives_the_base_class():
+    model = nn.Sequential(nt.ELU(0.5), nt.LayerNorm(3))
+    assert nt.unswap(model) == 2
+    assert ([type(module) for module in model], model[0].alpha) == ([nn.ELU, nn.LayerNorm], 0.5)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_modules_can_be_fused_after_unswap():
+    model = nn.Sequential(nn.Linear(2, 2), nn.ReLU()).eval()
+    nt.swap(model)
+    nt.unswap(model)
+    fused = torch.ao.quantization.fuse_modules(model, ["0", "1"])
+    assert type(fused[0]).__name__ == "LinearReLU"

@@ -47,6 +47,10 @@ class Library(ABC):
     ) -> Any:
         """`given` has the labelled arguments, with the data before the gradients."""
 
+    def with_numbered_axes(self, op: Op, values: Values) -> Op:
+        """For a library whose axes have names."""
+        return op
+
     def call(self, op: Op, values: Values, outs: Values) -> dict[str, Any]:
         function = op.function
         for name, out in outs.items():
@@ -55,6 +59,7 @@ class Library(ABC):
                     f"{function}: {out_name(op, name)} is a {type_name(out)}; "
                     "expected a NumPy array, or none"
                 )
+        op = self.with_numbered_axes(op, values)
         bare = {n: self.data(function, n, v) if self.owns(v) else v for n, v in values.items()}
         signature = op.signature({n: _shape(function, n, v) for n, v in bare.items()})
         given = {

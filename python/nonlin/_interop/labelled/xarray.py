@@ -1,5 +1,6 @@
 """DataArrays and Variables. What they hold keeps its own kind, so Dask's stays lazy."""
 
+import copy
 from collections.abc import Hashable, Sequence
 from itertools import count
 from typing import Any
@@ -9,6 +10,7 @@ import xarray as xr
 from nonlin._interop.checks import type_name
 from nonlin._interop.labelled.labels import Argument, AxisLabels, Library
 from nonlin._ops.dispatch import package_of
+from nonlin._ops.op import Op, Values
 from nonlin._ops.signature import Axes
 
 
@@ -32,6 +34,24 @@ class _Xarray(Library):
         return [
             AxisLabels(dim, value[dim].to_index() if dim in indexed else None) for dim in value.dims
         ]
+
+    def with_numbered_axes(self, op: Op, values: Values) -> Op:
+        axis = getattr(op, "axis", None)
+        is_several = isinstance(axis, (tuple, list))
+        items = list(axis) if isinstance(axis, (tuple, list)) else [axis]
+        if not any(isinstance(item, str) for item in items):
+            return op
+        # Axes pair up from the end, so those of the highest rank have all the names.
+        dims = max((getattr(value, "dims", ()) for value in values.values()), key=len)
+        for name in items:
+            if isinstance(name, str) and name not in dims:
+                raise ValueError(f"{op.function}: axis is {name!r}; expected one of {dims}")
+        numbers = [
+            dims.index(item) - len(dims) if isinstance(item, str) else item for item in items
+        ]
+        op = copy.copy(op)
+        vars(op)["axis"] = tuple(numbers) if is_several else numbers[0]
+        return op
 
     def labelled(
         self, result: Any, axes: Axes, labels: Sequence[AxisLabels | None], given: list[Argument]

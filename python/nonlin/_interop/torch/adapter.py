@@ -8,7 +8,8 @@ import torch
 from nonlin._array.layouts import may_overlap, overlaps_itself
 from nonlin._core import BackendError
 from nonlin._interop.checks import out_name
-from nonlin._interop.torch import autograd, custom_op, derivatives, memory, modes, private
+from nonlin._interop.torch import autograd, custom_op, memory, modes, private, transforms
+from nonlin._ops import derivatives
 from nonlin._ops.activations.catalog import identity
 from nonlin._ops.op import OUT, Op, Values
 from nonlin._tensor.tensor import Tensor
@@ -22,8 +23,8 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
         given = {name: memory.as_tensor(op.function, name, value) for name, value in values.items()}
         return dict(op.formula(torch, given))
 
-    if modes.may_be_transformed():
-        modes.refuse_transforms(op.function, tensors)
+    if transforms.applies_to(tensors):
+        return _transformed(op, values, outs)
     needs_operator = modes.is_traced() or any(type(t) not in modes.PLAIN_TYPES for t in tensors)
     is_taped = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     for name, out in outs.items():
@@ -50,8 +51,16 @@ def _checked_tensors(function: str, values: Values, outs: Values) -> list[torch.
     return tensors
 
 
+def _transformed(op: Op, values: Values, outs: Values) -> dict[str, Any]:
+    for name, out in outs.items():
+        _check_writable(op, name, out, by_torch=True)
+    if outs:  # The transform saves the values, which the writes may change.
+        values = {n: v.clone() if isinstance(v, torch.Tensor) else v for n, v in values.items()}
+    results = dict(zip(op.results, transforms.run(op, values), strict=True))
+    return _stored(op, results, outs, traced=True)
+
+
 def _new_results(op: Op, values: Values, needs_operator: bool) -> dict[str, Any]:
-    values = derivatives.fenced(op, values)
     if needs_operator:
         results = custom_op.run(op, {**values, **_copies_to_save(op, values)})
     else:
@@ -84,9 +93,14 @@ def _write(op: Op, values: Values, outs: Values, needs_operator: bool) -> dict[s
         for name, value in values.items()
         if name in to_save
     }
-    results = _new_results(op, {**values, **kept}, needs_operator)
+    return _stored(
+        op, _new_results(op, {**values, **kept}, needs_operator), outs, traced=needs_operator
+    )
+
+
+def _stored(op: Op, results: Values, outs: Values, *, traced: bool) -> dict[str, Any]:
     for name, out in outs.items():
-        _check_fits(op, name, out, results[name], needs_operator)
+        _check_fits(op, name, out, results[name], traced)
     for name, out in outs.items():
         if op.adds_to_outs:
             out.add_(results[name])

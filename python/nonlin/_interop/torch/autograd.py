@@ -3,14 +3,15 @@
 # mypy: disable-error-code="misc"
 
 from collections.abc import Mapping, Sequence
-from contextvars import copy_context
 from typing import Any, NamedTuple
 
 import torch
 
 from nonlin import _core
 from nonlin._array.snapshots import snapshot, with_own_fields
-from nonlin._interop.torch import derivatives, memory, preferred
+from nonlin._interop.torch import memory, preferred, private
+from nonlin._interop.torch.derivatives import by_autograd, by_torch_func
+from nonlin._ops import derivatives
 from nonlin._ops.op import OUT, Op, Values
 
 Tensors = Sequence[torch.Tensor]
@@ -65,14 +66,12 @@ def gradients(ctx: Any, incoming: Sequence[torch.Tensor | None]) -> list[torch.T
     found: Values = {}
     given = {n: dy for n, dy in zip(op.results, incoming, strict=True) if dy is not None}
     if given:
-        # A GPU's backward runs on another thread, which has not seen use_backend().
-        context = copy_context()
-        context.run(_core.backend_choice.set, ctx.backend)
-        context.run(_core.flush_choice.set, bool(op.flush))
+        context = derivatives.settings_of(op, ctx.backend)
         saved = ctx.saved.values(ctx.saved_tensors)
         if ctx.watches:
             saved = context.run(_best_of, op, saved, ctx.watches)
-        found = context.run(derivatives.gradients, op, given, saved, ctx.need)
+        of_formula = by_torch_func if private.is_under_torch_func() else by_autograd
+        found = context.run(derivatives.gradients, op, given, saved, ctx.need, of_formula)
     return [found.get(name) for name in ctx.names]
 
 

@@ -1,18 +1,23 @@
 """The operator nonlin::call, which stands for any op wherever PyTorch has to see an operator.
 
-It costs several times as much as a direct call, so that plain eager calls go around it.
+It costs more than a direct call, so that plain eager calls go around it.
 """
+
+# mypy: disable-error-code="misc"
 
 from typing import Any
 
 import torch
 
-from nonlin._interop.torch import autograd, memory
+from nonlin._interop.torch import autograd, memory, private, transforms
 from nonlin._interop.torch.call_text import call_of, text_of
 from nonlin._interop.torch.results import empty_results
 from nonlin._ops.op import Op, Values
 
 _META = torch.device("meta")
+_MAX_PROMISES = 1024
+#: The strides of the results, by the call and its tensors' layouts.
+_promises: dict[tuple[object, ...], list[tuple[int, ...]]] = {}
 
 
 def specialized(op: Op) -> Op:
@@ -35,11 +40,22 @@ def run(op: Op, values: Values) -> list[torch.Tensor]:
 def _compute(text: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     call = call_of(text)
     results = memory.run(call.op, call.values(tensors), {})
-    promised = empty_results(call.op, call.values(tensors), _META)
+    promised = _promised_strides(text, tensors)
     return [
-        _laid_out(results[name], model.stride())
-        for name, model in zip(call.op.results, promised, strict=True)
+        _laid_out(results[name], strides)
+        for name, strides in zip(call.op.results, promised, strict=True)
     ]
+
+
+def _promised_strides(text: str, tensors: list[torch.Tensor]) -> list[tuple[int, ...]]:
+    key = text, *[(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
+    if (strides := _promises.get(key)) is None:
+        if len(_promises) >= _MAX_PROMISES:
+            _promises.clear()
+        call = call_of(text)
+        results = empty_results(call.op, call.values(tensors), _META)
+        strides = _promises[key] = [result.stride() for result in results]
+    return strides
 
 
 def _laid_out(result: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
@@ -58,17 +74,45 @@ def _describe(text: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return empty_results(call.op, call.values(tensors), device)
 
 
-def _remember(ctx: Any, inputs: tuple[str, list[torch.Tensor]], output: list[torch.Tensor]) -> None:
-    text, tensors = inputs
-    autograd.remember(ctx, call_of(text), tensors, output)
+def _below_autograd(text: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    with private.below_autograd():
+        results: list[torch.Tensor] = _OPERATOR(text, tensors)
+    return results
 
 
-def _backward(ctx: Any, incoming: list[torch.Tensor]) -> tuple[None, list[torch.Tensor | None]]:
-    return None, autograd.gradients(ctx, incoming)
+class NonlinOperator(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, text: str, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        results = _below_autograd(text, list(tensors))
+        autograd.remember(ctx, call_of(text), tensors, results)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, *autograd.gradients(ctx, incoming)
 
 
-# Before 2.7, PyTorch cannot infer a schema from list[...].
-_SCHEMA = "(str text, Tensor[] tensors) -> Tensor[]"
-_operator = torch.library.custom_op("nonlin::call", _compute, mutates_args=(), schema=_SCHEMA)
-_operator.register_fake(_describe)
-_operator.register_autograd(_backward, setup_context=_remember)
+def _transformed(text: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    call = call_of(text)
+    return list(transforms.run(call.op, call.values(tensors)))
+
+
+def _differentiated(text: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """torch.library's own kernel for autograd would drop a tangent in silence."""
+    if transforms.applies_to(tensors):
+        return _transformed(text, tensors)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return list(NonlinOperator.apply(text, *tensors))
+    return _below_autograd(text, tensors)
+
+
+_LIBRARY = torch.library.Library("nonlin", "DEF")
+_LIBRARY.define("call(str text, Tensor[] tensors) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag])
+for _key, _kernel in {
+    "CompositeExplicitAutograd": torch.compiler.disable(_compute),
+    "Autograd": _differentiated,
+    "FuncTorchDynamicLayerFrontMode": _transformed,
+}.items():
+    _LIBRARY.impl("call", _kernel, _key)
+torch.library.register_fake("nonlin::call", _describe, lib=_LIBRARY)
+_OPERATOR = torch.ops.nonlin.call.default

@@ -1,7 +1,7 @@
-"""An op's gradients for autograd: from other ops, or by differentiating its formula."""
+"""How PyTorch differentiates an op's formula."""
 
 from collections.abc import Collection
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -10,58 +10,20 @@ from nonlin._interop.torch.results import result_type
 from nonlin._ops.op import Op, Values
 
 
-def saves(op: Op, values: Collection[str], need: Collection[str]) -> Collection[str]:
-    least = op.saves(values, need)  # This refuses what can have no gradient.
-    return values if op.by_formula else least
-
-
-def gradients(op: Op, incoming: Values, saved: Values, need: Collection[str]) -> Values:
-    """`incoming` has a gradient for some of the op's results, by name."""
-    by_formula = {name: dy for name, dy in incoming.items() if name in op.by_formula}
-    found = _of_formula(op, by_formula, saved, need) if by_formula else {}
-    if others := {name: dy for name, dy in incoming.items() if name not in by_formula}:
-        for name, part in op.gradients(others, saved, need).items():
-            found[name] = part if found.get(name) is None else part + found[name]
-    return {name: found[name] for name in need if name in found}
-
-
-def fenced(op: Op, values: Values) -> Values:
-    """The values of a call, with an error on any path that would take a third derivative.
-
-    Refusing the whole call would also refuse hvp(), which differentiates it for ddx alone.
-    """
+def _as_arguments(op: Op, saved: Values, like: torch.Tensor) -> dict[str, torch.Tensor]:
+    dtype = torch.promote_types(result_type(like), torch.float32)
+    tensors = {n: as_tensor(op.function, n, v).to(like.device) for n, v in saved.items()}
+    indices = op.signature({name: tuple(t.shape) for name, t in tensors.items()}).indices
+    # Views make the derivatives partial, where one argument is another or depends on it.
     return {
-        name: _ThirdOrder.apply(op.function, value)
-        if name in op.third_order_in and getattr(value, "requires_grad", False)
-        else value
-        for name, value in values.items()
+        name: t.long() if name in indices else t.to(dtype).view_as(t) for name, t in tensors.items()
     }
 
 
-class _ThirdOrder(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(ctx: Any, function: str, point: torch.Tensor) -> torch.Tensor:
-        ctx.function = function
-        return point
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> NoReturn:
-        raise NotImplementedError(
-            f"{ctx.function}: a third derivative was asked for; expected at most the second"
-        )
-
-
-def _of_formula(op: Op, incoming: Values, saved: Values, need: Collection[str]) -> dict[str, Any]:
+def by_autograd(op: Op, incoming: Values, saved: Values, need: Collection[str]) -> dict[str, Any]:
     keeps_graph, like = torch.is_grad_enabled(), next(iter(incoming.values()))
-    dtype = torch.promote_types(result_type(like), torch.float32)
     with torch.enable_grad(), torch.autocast(like.device.type, enabled=False):
-        tensors = {n: as_tensor(op.function, n, v).to(like.device) for n, v in saved.items()}
-        indices = op.signature({name: tuple(t.shape) for name, t in tensors.items()}).indices
-        # Views make the derivatives partial, where one argument is another or depends on it.
-        tensors = {
-            name: t.long() if name in indices else t.to(dtype).view_as(t)
-            for name, t in tensors.items()
-        }
+        tensors = _as_arguments(op, saved, like)
         results = op.formula(torch, tensors)
         names = [name for name in incoming if results[name].requires_grad]
         if not names:
@@ -74,3 +36,20 @@ def _of_formula(op: Op, incoming: Values, saved: Values, need: Collection[str]) 
             allow_unused=True,
         )
     return dict(zip(need, found, strict=True))
+
+
+def by_torch_func(op: Op, incoming: Values, saved: Values, need: Collection[str]) -> dict[str, Any]:
+    """For saved tensors that autograd does not follow, as those of a transform."""
+    like = next(iter(incoming.values()))
+    with torch.autocast(like.device.type, enabled=False):
+        tensors = _as_arguments(op, saved, like)
+
+        def formula(varied: Values) -> Values:
+            results = op.formula(torch, {**tensors, **varied})
+            return {name: results[name] for name in incoming}
+
+        results, backward = torch.func.vjp(formula, {name: tensors[name] for name in need})[:2]
+        found: dict[str, Any] = backward(
+            {name: dy.to(results[name].dtype) for name, dy in incoming.items()}
+        )[0]
+    return found

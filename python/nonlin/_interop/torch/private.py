@@ -16,6 +16,14 @@ is_jit_tracing = torch._C._is_tracing
 is_under_torch_func = torch._C._are_functorch_transforms_active
 #: From 0 up, a tensor may have a tangent. Asking each with unpack_dual() takes far longer.
 dual_level = functools.partial(getattr, forward_ad, "_current_level")
+#: It is off while a custom function computes its tangents, though those may have tangents too.
+forward_mode = forward_ad._set_fwd_grad_enabled
+#: The older vmap behind `vectorize=True` and `is_grads_batched` takes no rule from Python.
+is_legacy_batch = torch._C._functorch.is_legacy_batchedtensor
+_is_func_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
+add_batch_axis, remove_batch_axis = torch._add_batch_dim, torch._remove_batch_dim
+#: An operator's kernel for autograd has to pass its call on to the next.
+below_autograd = torch._C._AutoDispatchBelowAutograd
 #: Whether two tensors share a storage and a version counter. Comparing addresses would miss the
 #: second, and empty tensors.
 is_alias = torch._C._is_alias_of
@@ -31,6 +39,24 @@ _use_count = getattr(torch._C, "_storage_Use_Count", None)
 HAS_USE_COUNT = _use_count is not None
 #: A differentiable view with a version counter of its own, which autograd unpacks after any write.
 unsafe_view = torch.ops.aten._unsafe_view.default
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it stands for another, as a transform's do even after that has ended."""
+    return bool(_is_func_wrapper(tensor) or is_legacy_batch(tensor))
+
+
+def legacy_vmap_level() -> int:
+    torch._C._vmapmode_increment_nesting()
+    return int(torch._C._vmapmode_decrement_nesting())
+
+
+def script_as(ours: Any, theirs: Any) -> None:
+    """TorchScript compiles PyTorch's function in the place of ours."""
+    if builtin := torch.jit._builtins._find_builtin(theirs):
+        torch.jit._builtins._register_builtin(ours, builtin)
+    else:
+        ours.__prepare_scriptable__ = lambda: theirs
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -9,6 +9,7 @@ from nonlin._array.types import FLOAT64, Array, DType
 from nonlin._core import Kernel, Pass
 from nonlin._device.device import Device
 from nonlin._ops import elementwise
+from nonlin._ops.activations.curvatures import curvature
 from nonlin._ops.activations.declaration import Declaration, Saves
 from nonlin._ops.dispatch import apply, call
 from nonlin._ops.elementwise import Recipe
@@ -25,6 +26,9 @@ class Elementwise(Op):
 
     def signature(self, shapes: Shapes) -> Signature:
         return same_shape(shapes, self.results)
+
+    def for_batches(self, shapes: Shapes) -> Op:
+        return self
 
     def recipe(self, dtype: DType) -> Recipe:
         return self.activation.recipe(self.function, dtype, self.params)
@@ -102,6 +106,13 @@ class DoubleBackward(Elementwise):
             direct = apply(Backward(**vars(self)), {"dy": incoming["ddy"], **point})
             found["ddx"] = direct + found.get("ddx", 0)
         return found
+
+    def formula(self, xp: Any, values: Values) -> Values:
+        """For the derivatives with respect to the saved array alone."""
+        saved = "x" if "x" in values else "y"
+        second = curvature(self.function, self.recipe(FLOAT64), xp, saved, values[saved])
+        ddy = apply(Backward(**vars(self)), {"dy": values["ddx"], saved: values[saved]})
+        return {"ddy": ddy, "d2": values["ddx"] * values["dy"] * second}
 
 
 class _Derivatives:

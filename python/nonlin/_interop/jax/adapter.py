@@ -1,12 +1,13 @@
-"""JAX arrays, outside its transformations. They are read through DLPack, and never written."""
+"""JAX arrays. Concrete ones are read through DLPack, and none is ever written."""
 
 from typing import Any
 
 import jax
 import jax.dlpack
+import jax.numpy as jnp
 import numpy as np
 
-from nonlin._array.types import Array
+from nonlin._array.types import Array, real_array
 from nonlin._device import dlpack
 from nonlin._device.gpu import device_name, device_named
 from nonlin._interop.checks import check_real, out_name
@@ -25,6 +26,8 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
                 f"{function}: {out_name(op, name)} is a JAX array, which is read-only; "
                 "expected none, or a NumPy array"
             )
+    if any(isinstance(value, jax.core.Tracer) for value in values.values()):
+        return _call_traced(op, values, outs)
     views = {name: _view(function, name, v) for name, v in values.items() if _is_jax(v)}
     if not views:
         return call_plain(op, values, outs)
@@ -41,6 +44,36 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
     return {**made, **outs}
 
 
+def _call_traced(op: Op, values: Values, outs: Values) -> dict[str, Any]:
+    # Only this needs an experimental part of JAX.
+    from nonlin._interop.jax import traced
+
+    function = op.function
+    if outs:
+        name = next(iter(outs))
+        raise TypeError(
+            f"{function}: {out_name(op, name)} is given beside a JAX tracer, which has no values "
+            "yet; expected none"
+        )
+    numbers = {name: value for name, value in values.items() if type(value) in (int, float, bool)}
+    arrays = {
+        name: _as_array(function, name, v) for name, v in values.items() if name not in numbers
+    }
+    return (
+        dict(op.formula(jnp, {**arrays, **numbers}))
+        if op.is_arithmetic
+        else traced.call(op, arrays, numbers)
+    )
+
+
+def _as_array(function: str, name: str, value: Any) -> Any:
+    if _is_jax(value):
+        check_real(function, name, value.dtype)
+        return value
+    array = np.asarray(real_array(function, name, value))
+    return jnp.asarray(array.astype(array.dtype.type))
+
+
 def _is_jax(value: object) -> bool:
     return isinstance(value, (jax.Array, jax.core.Tracer))
 
@@ -54,12 +87,6 @@ def _as_jax(result: Array, place: Any) -> Any:
 
 
 def _view(function: str, name: str, array: Any) -> Array:
-    if isinstance(array, jax.core.Tracer):
-        raise TypeError(
-            f"{function}: {name} is a JAX tracer, which has no memory to read; expected a concrete "
-            "array. Call nonlin outside jit, grad and vmap, or wrap the call in jax.pure_callback, "
-            "with jax.custom_vjp for its backward"
-        )
     check_real(function, name, array.dtype)
     if array.is_deleted():
         raise ValueError(f"{function}: {name} has been deleted or donated; expected a live array")

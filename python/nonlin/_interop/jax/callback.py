@@ -1,0 +1,110 @@
+"""An op as a step of an XLA program, which runs on XLA's own buffers."""
+
+# mypy: disable-error-code="untyped-decorator"
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+
+from nonlin import _core
+from nonlin._array.layouts import may_overlap
+from nonlin._array.types import Array, DType
+from nonlin._device import dlpack
+from nonlin._device.device import HOST, Device, Host
+from nonlin._device.gpu import Gpu
+from nonlin._device.recording import Recording
+from nonlin._ops import batching, derivatives
+from nonlin._ops.op import Op, Values
+
+
+def result_types(op: Op, values: Values) -> dict[str, Any]:
+    """This checks the call, which could otherwise fail only as the program runs."""
+    recording = Recording(HOST)
+    stand_ins = {
+        n: recording.empty(v.shape, v.dtype) if hasattr(v, "shape") else v
+        for n, v in values.items()
+    }
+    return {
+        name: jax.ShapeDtypeStruct(result.shape, jax.dtypes.canonicalize_dtype(result.dtype))
+        for name, result in op.compute(recording, stand_ins, {}).items()
+    }
+
+
+def run(op: Op, arrays: Values, numbers: Values) -> dict[str, Any]:
+    """It can be mapped by vmap, but not differentiated."""
+    backend = _core.backend_choice.get()
+
+    def callback(*given: Any) -> None:
+        derivatives.settings_of(op, backend).run(_compute, op, numbers, *given)
+
+    @jax.custom_batching.custom_vmap
+    def step(arrays: Values) -> Any:
+        return buffer_callback(callback, result_types(op, {**arrays, **numbers}))(arrays)
+
+    @step.def_vmap
+    def of_batch(_: int, is_mapped: list[dict[str, bool]], arrays: Values) -> Any:
+        mapped = {name: array for name, array in arrays.items() if is_mapped[0][name]}
+        if together := batching.as_one_call(jnp, op, {**arrays, **numbers}, mapped):
+            results = run(together[0], {name: together[1][name] for name in arrays}, numbers)
+        else:
+            results = jax.lax.map(lambda each: step({**arrays, **each}), mapped)
+        return results, dict.fromkeys(results, True)
+
+    results: dict[str, Any] = step(dict(arrays))
+    return results
+
+
+def _compute(op: Op, numbers: Values, context: Any, outs: Values, inputs: Values) -> None:
+    kind, index = next(iter(inputs.values())).__dlpack_device__()
+    if kind == dlpack.CPU:
+        device: Any = _OnHost()
+        view: Any = np.asarray
+    else:
+        device = _OnGpu(index, context.stream)
+        view = functools.partial(dlpack.imported, op.function, stream=context.stream)
+    targets = {name: view(outs[name]) for name in op.results}
+    device.unused = list(targets.values())
+    results = op.compute(device, {**numbers, **{n: view(b) for n, b in inputs.items()}}, {})
+    device.unused = []
+    elsewhere = {
+        # It may lie in another result's buffer.
+        name: device.copy(result)
+        if any(may_overlap(result, t) for t in targets.values())
+        else result
+        for name, result in results.items()
+        if not _is_same(result, targets[name])
+    }
+    for name, result in elsewhere.items():
+        device.own_backend.copy(result, targets[name])
+
+
+def _is_same(result: Array, target: Array) -> bool:
+    return result.flags.c_contiguous and _core.address_of(result) == _core.address_of(target)
+
+
+class _IntoBuffers(Device):
+    """A new array is one of XLA's buffers for the results, if one fits."""
+
+    unused: list[Array]
+
+    def empty(self, shape: Sequence[int], dtype: DType) -> Array:
+        for index, buffer in enumerate(self.unused):
+            if (buffer.shape, buffer.dtype) == (tuple(shape), dtype):
+                return self.unused.pop(index)
+        return super().empty(shape, dtype)
+
+    def empty_like(self, like: Array, dtype: DType) -> Array:
+        return self.empty(like.shape, dtype)
+
+
+class _OnHost(_IntoBuffers, Host):
+    pass
+
+
+class _OnGpu(_IntoBuffers, Gpu):
+    pass

@@ -1,0 +1,85 @@
+"""The samples of PyTorch's own OpInfo and ModuleInfo, through nonlin.torch."""
+
+import copy
+import functools
+
+import nonlin.torch as nt
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch_support import needs_torch
+
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.filterwarnings("ignore"),
+    needs_torch("2.13", "has the samples that this was written for"),
+]
+FUNCTIONS = [name for name in nt.__all__ if name.islower() and not name.endswith(("_", "swap"))]
+MODULES = [name for name in nt.__all__ if name[0].isupper()]
+
+
+@functools.cache
+def databases():
+    from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal.common_modules import module_db
+
+    return op_db, module_db
+
+
+def outcome(function, args, kwargs):
+    """The result, its strides, and a gradient for the input."""
+    x = args[0].detach().clone().requires_grad_(args[0].is_floating_point())
+    result = function(x * 1, *args[1:], **kwargs)
+    weights = torch.linspace(0.5, 1.5, result.numel(), dtype=result.dtype).view(result.shape)
+    gradient = torch.autograd.grad(result, x, weights) if result.requires_grad else None
+    return (
+        result,
+        [
+            step
+            for step, length in zip(result.stride(), result.shape, strict=True)
+            if length > 1 and result.numel()
+        ],
+        gradient,
+    )
+
+
+def differences(pairs):
+    found, count = [], 0
+    for ours, theirs, args, kwargs in pairs:
+        count += 1
+        try:
+            assert_close(outcome(ours, args, kwargs), outcome(theirs, args, kwargs), equal_nan=True)
+        except AssertionError as error:
+            found.append((args, kwargs, str(error)))
+    assert count
+    return found
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_functions(name):
+    infos = [info for info in databases()[0] if info.name in (name, f"nn.functional.{name}")]
+    theirs = getattr(nn.functional, name, None) or getattr(torch, name)
+    assert not differences(
+        (getattr(nt, name), theirs, (each.input, *each.args), each.kwargs)
+        for info in infos
+        for dtype in (torch.float32, torch.float64)
+        for sample in info.sample_inputs("cpu", dtype)
+        for each in (sample, sample.noncontiguous())
+    )
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_modules(name):
+    def pairs(info):
+        for sample in info.module_inputs_func(info, "cpu", torch.float64, False, training=True):
+            made = sample.constructor_input
+            theirs = info.module_cls(*made.args, **made.kwargs).double()
+            ours = copy.deepcopy(theirs)
+            ours.__class__ = getattr(nt, name)
+            yield ours, theirs, sample.forward_input.args, sample.forward_input.kwargs
+
+    infos = [info for info in databases()[1] if info.module_cls is getattr(nn, name)]
+    if not infos:
+        pytest.skip("PyTorch has no samples for it")
+    assert not differences(pair for info in infos for pair in pairs(info))
