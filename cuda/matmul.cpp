@@ -23,12 +23,13 @@ std::optional<Factor<T>> as_factor(const ArrayView& matrix) {
 
 template <class T>
 void multiply(const Queue& queue, const MatmulCall& call) {
+  require(!call.accumulates || is_plain(call.out, kTypeOf<T>), "a sum of products must be packed");
   const Cublas cublas(queue);
   const Input a(queue, call.a, kTypeOf<T>, as_factor<T>(call.a).has_value());
   const Input b(queue, call.b, kTypeOf<T>, as_factor<T>(call.b).has_value());
   const Output out(queue, call.out, kTypeOf<T>);
   cublas.multiply(call.a.shape[0], call.b.shape[1], call.a.shape[1], as_factor<T>(a.view()).value(),
-                  as_factor<T>(b.view()).value(), out.data<T>(), false);
+                  as_factor<T>(b.view()).value(), out.data<T>(), call.accumulates);
   out.commit();
 }
 

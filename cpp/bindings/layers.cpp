@@ -15,7 +15,7 @@ void rows(const Backend& backend, std::string_view op, const std::vector<double>
           int row_rank, Array x, Array other, Array out, Array values, Array dvalues,
           std::string_view reduction, Array weights, Array labels, int64_t ignore_index,
           const py::tuple& sides, const py::tuple& place_sums) {
-  static constexpr const char* kReductions[] = {"none", "sum", "mean"};
+  static constexpr const char* kReductions[] = {"none", "sum", "mean", "divisor"};
   Operands arrays;
   RowCall call{row_op_index(op),
                params_of(params),
@@ -99,9 +99,9 @@ void copy(const Backend& backend, Array from, Array to) {
   arrays.run([&] { backend.copy(source, target); });
 }
 
-void matmul(const Backend& backend, Array a, Array b, Array out) {
+void matmul(const Backend& backend, Array a, Array b, Array out, bool accumulates) {
   Operands arrays;
-  const MatmulCall call{arrays.input(a), arrays.input(b), arrays.output(out)};
+  const MatmulCall call{arrays.input(a), arrays.input(b), arrays.output(out), accumulates};
   arrays.run([&] { backend.matmul(call); });
 }
 

@@ -54,9 +54,11 @@ struct BilinearBackwardCall {
   std::optional<Gradient> dx1, dx2, dweight, dbias;
 };
 
-/// `a` is (M, K), `b` is (K, N) and `out` is (M, N), dense in C order. Each length is below 2^31.
+/// `a` is (M, K), `b` is (K, N) and `out` is (M, N). Each length is below 2^31.
 struct MatmulCall {
   ArrayView a, b, out;
+  /// Add to what `out` holds, which must then be packed float32 or float64.
+  bool accumulates = false;
 };
 
 }  // namespace nonlin

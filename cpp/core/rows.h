@@ -10,7 +10,8 @@ namespace nonlin {
 
 inline constexpr int kMaxSides = 3, kPlaceSums = 2;
 
-enum class Reduction { none, sum, mean };
+/// With `divisor`, nothing is computed but what a mean over these labels would divide by.
+enum class Reduction { none, sum, mean, divisor };
 
 /// Runs a struct of ops/rows. Arrays may have any strides, and types that differ.
 struct RowCall {
@@ -69,6 +70,7 @@ struct RowCall {
     }
     require(!labels || (labels->size() == rows() && !is_float(labels->dtype)),
             "expected one integer label for each row");
+    require(reduction != Reduction::divisor || (labels && !out), "a divisor is of labels alone");
     return values || labels || x.size() > 0 || (has_place_sums() && length() > 0);
   }
 };

@@ -109,11 +109,12 @@ bool run_if_thin(const MatmulCall& call) {
 template <class T>
 void run(const MatmulCall& call) {
   const int64_t m = call.a.shape[0], k = call.a.shape[1], n = call.b.shape[1];
-  if (m * n == 0 || run_if_thin<T>(call)) return;
+  if (m * n == 0 || (!call.accumulates && run_if_thin<T>(call))) return;
   const WholeFactor<T> a{Matrix<T>(call.a)};
   const WholeFactor<T> b(k <= kCombinedRows ? Matrix<T>(call.b, false) : Matrix<T>(call.b));
   const Elements out(call.out);
   T* const found = out.find<T>(0, m * n);
+  require(found || !call.accumulates, "a sum of products must be packed");
   const Scratch<T> unrounded(found ? 0 : 1, m * n);
   T* const c = found ? found : unrounded[0];
 
@@ -131,7 +132,8 @@ void run(const MatmulCall& call) {
       const int64_t across = ceil_div(n, columns);
       const int64_t row = tile / across * rows, column = tile % across * columns;
       const int64_t height = std::min(rows, m - row), width = std::min(columns, n - column);
-      multiply(height, width, k, a.from(row, 0), b.from(0, column), c + row * n + column, false, n);
+      multiply(height, width, k, a.from(row, 0), b.from(0, column), c + row * n + column,
+               call.accumulates, n);
       for (int64_t i = row; i < row + height && !found; ++i) {
         out.write(i * n + column, width, c + i * n + column);
       }

@@ -38,6 +38,10 @@ class RowRun {
   void run() {
     const Precise count = labels_ ? checked_weight_of_labels() : layout_.rows;
     if (!call_.values && !call_.out && !call_.has_place_sums()) return;
+    if (call_.reduction == Reduction::divisor) {
+      const T value = T(count);
+      return values_->write(0, 1, &value);
+    }
     divisor_ = call_.reduction == Reduction::mean ? double(count) : 1;
     loop_.run(*this);
     for (int i = 0; i < kPlaceSums; ++i) {

@@ -14,6 +14,7 @@ from nonlin._ops.activations.catalog import *  # noqa: F403
 from nonlin._ops.bilinear import bilinear as bilinear
 from nonlin._ops.cross_entropy import cross_entropy as cross_entropy
 from nonlin._ops.flush import flush_subnormals as flush_subnormals
+from nonlin._ops.linear_cross_entropy import linear_cross_entropy as linear_cross_entropy
 from nonlin._ops.logsumexp import logsumexp as logsumexp
 from nonlin._ops.lrn import lrn as lrn
 from nonlin._ops.norms import layer_norm as layer_norm

@@ -5,7 +5,7 @@ import sys
 from types import ModuleType
 
 #: For each module that a pickle may name, what it has in it and where that really is.
-#: Only add to this. The classes of nonlin.torch._swap are stored too, and have not moved.
+#: Only add to this. What nonlin.torch stores of _swap, _replaced and _optimize has not moved.
 _MOVED = {
     "_activation": ["_ops.activations.activation:Activation"],
     "_backends": ["_runtime.info:backends", "_device.backends:use_backend"],
@@ -14,6 +14,7 @@ _MOVED = {
     "_cross_entropy": ["_ops.cross_entropy:CrossEntropy"],
     "_grad": ["_tensor.grad:grad"],
     "_gradients": [
+        "_ops.linear_cross_entropy:LinearCrossEntropyGradients",
         "_ops.norms:LayerNormGradients",
         "_ops.norms:RmsNormGradients",
         "_ops.two_arrays:GatedGradients",

@@ -62,6 +62,16 @@ void rows(const Queue& queue, const RowCall& call) {
   std::optional<Input> labels, weights, dvalues;
   if (call.labels) extras.labels = Strided<>(labels.emplace(queue, *call.labels).view());
   if (call.weights) extras.weights = weights.emplace(queue, *call.weights, compute).data();
+  const Total count{{1},
+                    true,
+                    double(call.length()),
+                    double(call.ignore_index),
+                    extras.weights,
+                    call.is_in_double()};
+  if (call.reduction == Reduction::divisor) {
+    if (call.values) count.run(queue, labels->view(), *call.values);
+    return;
+  }
   if (call.dvalues) extras.dvalues = Strided<>(dvalues.emplace(queue, *call.dvalues).view());
   if (is_reduced) extras.dvalues.axes.axes[0].stride = 0;
 
@@ -77,12 +87,6 @@ void rows(const Queue& queue, const RowCall& call) {
   const Scratch<double> label_total(queue, is_mean && labels ? 1 : 0);
   extras.divisor = {is_mean ? double(call.rows()) : 1, label_total.data()};
   if (label_total.data()) {
-    const Total count{{1},
-                      true,
-                      double(call.length()),
-                      double(call.ignore_index),
-                      extras.weights,
-                      call.is_in_double()};
     count.run(queue, labels->view(), Layout(label_total.data(), DType::float64, {1}));
   }
 

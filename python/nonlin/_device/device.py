@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from nonlin import _core
 from nonlin._array.layouts import dense_strides, result_order
 from nonlin._array.remote import RemoteArray
-from nonlin._array.types import Array, DType, real_array, real_arrays
+from nonlin._array.types import Array, DType, compute_type, real_array, real_arrays
 from nonlin._core import Backend, BackendError
 
 _BYTE = np.dtype(np.uint8)
@@ -70,6 +70,15 @@ class Device(ABC):
 
     def empty_like(self, like: Array, dtype: DType) -> Array:
         return self._dense(like.shape, dtype, result_order(like))
+
+    def product_type(self, dtype: DType) -> DType:
+        """The type in which `multiply` works on factors of this one."""
+        return compute_type(dtype)
+
+    def multiply(self, a: Array, b: Array, out: Array, accumulates: bool = False) -> None:
+        """out = a @ b, or out += a @ b for one that is packed float32 or float64."""
+        self.load_blas()
+        self.own_backend.matmul(a, b, out, accumulates)
 
     def copy(self, array: Array, dtype: DType | None = None) -> Array:
         result = self.empty_like(array, np.dtype(array.dtype.type) if dtype is None else dtype)

@@ -22,7 +22,7 @@ MAX_BLAS_LENGTH = 2**31 - 1  # It counts in 32 bits.
 
 @dataclass
 class Binary(Op):
-    """Takes a and b."""
+    """Takes a and b. An out is not checked."""
 
     function: Literal["add", "subtract", "multiply", "divide"]
     stored_name = "arithmetic.Binary"
@@ -43,7 +43,8 @@ class Binary(Op):
             like = broadcast_together(self.function, arrays)
             like = b if b.shape == like.shape else like
         kernel = Kernel(self.function, (), Pass.binary)
-        return _mapped(self, device, kernel, (a, b), device.empty_like(like, dtype))
+        result = outs[OUT] if outs else device.empty_like(like, dtype)
+        return _mapped(self, device, kernel, (a, b), result)
 
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
         if self.function == "multiply":
@@ -160,9 +161,8 @@ class Matmul(Op):
                 f"{self.function}: the shapes are {a.shape} and {b.shape}; "
                 "expected (M, K) and (K, N), each length below 2^31"
             )
-        device.load_blas()
         result = device.empty((a.shape[0], b.shape[1]), dtype)
-        device.own_backend.matmul(a, b, result)
+        device.multiply(a, b, result)
         return {OUT: result}
 
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:

@@ -18,7 +18,7 @@ from nonlin._ops import rows, softmax, softmax_ops
 from nonlin._ops.arithmetic import Binary, Scale, multiply
 from nonlin._ops.dispatch import apply
 from nonlin._ops.moves import Reshape
-from nonlin._ops.op import OUT, Blocks, Gradient, Op, Underived, Values
+from nonlin._ops.op import OUT, Blocks, Gradient, Op, Underived, Values, given
 from nonlin._ops.signature import Shapes, Signature
 from nonlin._runtime.arguments import choice, integer
 
@@ -93,29 +93,46 @@ class Loss(Op):
         values, shape = dict(values), values["logits"].shape
         divisor: Any = np.float64(math.prod(np.delete(shape, self.axis).tolist()))
         if np.ndim(values["target"]) < len(shape):
-            check = functools.partial(self.check_labels, shape[self.axis])
-            counted = {"target": blocks.checked(values["target"], check)}
-            counted |= {"weight": values["weight"]} if "weight" in values else {}
-            values |= counted
-            divisor = blocks.map(_LabelWeight(**vars(self)), counted, {OUT: FLOAT64})[OUT]
+            values["target"], divisor = self.labels_in_blocks(
+                blocks, values["target"], values.get("weight"), shape[self.axis]
+            )
         # A sum over blocks, or one that is yet to be divided, must not be rounded to 16 bits.
         is_double = self.dtype == "float64" or result_type(values["logits"]) == FLOAT64
         wide = replace(self, dtype="float64" if is_double else "float32")
         if self.reduction != "mean":
             return blocks.map(wide if self.reduction == "sum" else self, values, types)
 
-        def divided(value: Any, dtype: DType) -> Any:
-            return blocks.map(Binary("divide"), {"a": value, "b": divisor}, {OUT: dtype})[OUT]
-
         summed, results = vars(replace(wide, reduction="sum")), {}
         for name, dtype in types.items():
             if name in self.by_formula:
-                given = values | {"dloss": divided(values.get("dloss", 1), FLOAT64)}
-                results[name] = blocks.map(Backward(**summed), given, {OUT: dtype})[OUT]
+                scaled = values | {
+                    "dloss": divided(blocks, values.get("dloss", 1), divisor, FLOAT64)
+                }
+                results[name] = blocks.map(Backward(**summed), scaled, {OUT: dtype})[OUT]
             else:
                 total = blocks.map(Forward(**summed), values, {OUT: FLOAT64})[OUT]
-                results[name] = divided(total, dtype)
+                results[name] = divided(blocks, total, divisor, dtype)
         return results
+
+    def labels_in_blocks(
+        self, blocks: Blocks, labels: Any, weight: Any, classes: int
+    ) -> tuple[Any, Any]:
+        """The labels, which are checked as they are computed, and a mean's divisor."""
+        labels = blocks.checked(labels, functools.partial(self.check_labels, classes))
+        counted = given(target=labels, weight=weight)
+        return labels, blocks.map(_LabelWeight(**vars(self)), counted, {OUT: FLOAT64})[OUT]
+
+    def checked_options(self, dtype: DType) -> tuple[str, int, float]:
+        """The reduction, the ignored label and the smoothing, for this compute type."""
+        function = self.function
+        reduction = choice(function, "reduction", self.reduction, ("mean", "sum", "none"))
+        ignored = integer(function, "ignore_index", self.ignore_index, _INT64.min, _INT64.max - 1)
+        smoothing = real_parameter(function, "label_smoothing", self.label_smoothing, dtype)
+        if not 0 <= smoothing <= 1:
+            raise ValueError(
+                f"{function}: label_smoothing is {self.label_smoothing}; expected 0 to 1"
+            )
+        return reduction, ignored, smoothing
 
     def check_labels(self, classes: int, labels: Any, origin: Any = 0) -> None:
         """`origin` is where the labels start, if they are a block of a larger array."""
@@ -222,20 +239,11 @@ class _Call:
         self._rows_shape = shape[: self._axis] + shape[self._axis + 1 :]
         self._classes = shape[self._axis]
         self._check_labels = functools.partial(op.check_labels, self._classes)
-        self._reduction = choice(function, "reduction", op.reduction, ("mean", "sum", "none"))
+        self._reduction, self._ignore_index, self._smoothing = op.checked_options(
+            self._compute_type
+        )
         self._loss_shape: Shape = self._rows_shape if self._reduction == "none" else ()
-        self._ignore_index = integer(
-            function, "ignore_index", op.ignore_index, _INT64.min, _INT64.max - 1
-        )
         self._target = self._checked_target(device.array(function, "target", values["target"]))
-
-        self._smoothing = real_parameter(
-            function, "label_smoothing", op.label_smoothing, self._compute_type
-        )
-        if not 0 <= self._smoothing <= 1:
-            raise ValueError(
-                f"{function}: label_smoothing is {op.label_smoothing}; expected 0 to 1"
-            )
         self._weight = None
         if "weight" in values:
             self._weight = device.array(function, "weight", values["weight"])
@@ -246,10 +254,9 @@ class _Call:
                 )
 
     def checked_dloss(self, dloss: Any) -> Array:
-        if type(dloss) in (int, bool):
-            dloss = rounded_number(self._function, "dloss", dloss, self._compute_type)
-        array = self._device.array(self._function, "dloss", dloss)
-        return broadcast_like(self._function, "dloss", array, "the loss", self._loss_shape)
+        return checked_dloss(
+            self._device, self._function, dloss, self._loss_shape, self._compute_type
+        )
 
     def new_loss(self) -> Array:
         return self._device.empty(self._loss_shape, self._loss_type)
@@ -291,11 +298,27 @@ class _Call:
                 f"{function}: target has shape {target.shape}; expected {self._rows_shape} for "
                 f"labels, or {self._logits.shape} for probabilities"
             )
-        if target.size == 0:  # An empty list has no type.
-            return self._device.empty(target.shape, np.dtype(np.int64))
-        if target.dtype.kind not in "iu":
-            raise TypeError(f"{function}: target has dtype {target.dtype}; expected integer labels")
-        return target
+        return checked_labels(self._device, function, target)
+
+
+def checked_labels(device: Device, function: str, target: Array) -> Array:
+    if target.size == 0:  # An empty list has no type.
+        return device.empty(target.shape, np.dtype(np.int64))
+    if target.dtype.kind not in "iu":
+        raise TypeError(f"{function}: target has dtype {target.dtype}; expected integer labels")
+    return target
+
+
+def checked_dloss(device: Device, function: str, dloss: Any, shape: Shape, dtype: DType) -> Array:
+    if type(dloss) in (int, bool):
+        dloss = rounded_number(function, "dloss", dloss, dtype)
+    return broadcast_like(
+        function, "dloss", device.array(function, "dloss", dloss), "the loss", shape
+    )
+
+
+def divided(blocks: Blocks, value: Any, divisor: Any, dtype: DType) -> Any:
+    return blocks.map(Binary("divide"), {"a": value, "b": divisor}, {OUT: dtype})[OUT]
 
 
 def named_type(function: str, name: str) -> DType:

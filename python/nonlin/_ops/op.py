@@ -58,6 +58,8 @@ class Op(_Settings, ABC):
     keeps_zeros_of: ClassVar[str | None] = None
     #: Whether `run` is all there is to flushing: it flushes in its kernel, or only moves numbers.
     flushes_itself: ClassVar[bool] = False
+    #: Whether it multiplies matrices as the arrays' library does, which no plan can record.
+    uses_library_products: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         _core.key_by_attributes(cls, ["__dict__"])
@@ -104,6 +106,18 @@ class Op(_Settings, ABC):
         One may have the shape that its value was broadcast to, and a wider type. One that is left
         out is zero.
         """
+
+    def ahead(self, need: Mapping[str, int]) -> "Op | None":
+        """For a scalar loss, whose gradients cost less together with it than later.
+
+        The op that gives OUT and, under their names, those gradients for a dloss of 1. `need` has
+        the item size of each value that will want one.
+        """
+        return None
+
+    def under_autocast(self, type_name: str) -> "Op":
+        """For one that uses its library's products, where those are to be in this type."""
+        return self
 
     def prefers(self) -> tuple[str, ...]:
         """Values to save too, which `gradients` takes in the place of a saved OUT.

@@ -92,7 +92,9 @@ def _observe(
         observed.reset(token)
     is_long = _core.gil_releases() != releases
     # A plan does not check `out` for overlaps.
-    if len(runs) != 1 or runs[0].outs or (is_long and not runs[0].kind.plans_long_calls):
+    if len(runs) != 1 or runs[0].outs or runs[0].op.uses_library_products:
+        return returned, None
+    if is_long and not runs[0].kind.plans_long_calls:
         return returned, None
     return returned, _plan(runs[0], operands, returned, is_long)
 

@@ -32,18 +32,23 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
     # Before the call, which may overwrite them.
     saved = {name: save(op.function, name, values[name]) for name, save in _savers(op, to_save)}
     inputs, targets = _arrays(values), _arrays(outs)
+    early = (
+        op.ahead({name: node.dtype.itemsize for name, node in parents.items()}) if parents else None
+    )
     if trace := tracing.current.get():
         trace.note_nodes(value._node for value in values.values() if isinstance(value, Tensor))
         plain = [
             {n for n, v in group.items() if not isinstance(v, Tensor)} for group in (values, outs)
         ]
         trace.note_saved(saved.values())
-        results = trace.run(op, device, inputs, targets, *plain)
+        results = trace.run(early or op, device, inputs, targets, *plain)
     else:
         for array in (*inputs.values(), *targets.values()):
             tracing.refuse_stray(op.function, array)
-        results = op.compute(device, inputs, targets)
+        results = (early or op).compute(device, inputs, targets)
         note_writes(op.function, [results[name] for name in outs])
+    ahead = {name: array for name, array in results.items() if name != OUT} if early else {}
+    results = {name: array for name, array in results.items() if name not in ahead}
     if OUT in to_save:
         saved[OUT] = Saved(op.function, OUT, results[OUT], results[OUT])
         if trace:
@@ -52,6 +57,8 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
     returned = {}
     for name, array in results.items():
         node = Node(array, op, parents, saved, name) if parents else None
+        if node and ahead:
+            node.ahead = ahead
         returned[name] = out = outs[name] if name in outs else Tensor._of(array)
         # A leaf stays a parameter. Any other tensor is now this op's result.
         if isinstance(out, Tensor) and not (out._node and out._node.op is None):

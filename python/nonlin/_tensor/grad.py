@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nonlin import _core
+from nonlin._ops.arithmetic import Binary
 from nonlin._ops.dispatch import apply, call
 from nonlin._ops.flush import flush_subnormals
 from nonlin._ops.moves import Copy, Separate
@@ -88,8 +89,12 @@ def _walk(last: Node, dy: Tensor, wanted: set[Node]) -> dict[Node, Tensor]:
         if node.result in node.op.by_formula or any(n in need for n in node.op.third_order_in):
             raise first_order_only(node.op)
         _core.flush_choice.set(bool(node.op.flush))
-        parts = dict(node.op.gradients({node.result: gradient}, _saved_values(node), need))
-        del gradient
+        saved = _saved_values(node)
+        if node.ahead:
+            parts = _taken_ahead(node, gradient, need)
+        else:
+            parts = dict(node.op.gradients({node.result: gradient}, saved, need))
+        del saved, gradient
         for name in filter(parts.__contains__, need):
             parent = node.parents[name]
             if not node.op.flush:
@@ -99,6 +104,17 @@ def _walk(last: Node, dy: Tensor, wanted: set[Node]) -> dict[Node, Tensor]:
             gradients[parent] = gradients[parent] + part if parent in gradients else part
             del part
     return gradients
+
+
+def _taken_ahead(node: Node, dloss: Tensor, need: Iterable[str]) -> dict[str, Tensor]:
+    """They are scaled in place, and a later walk computes its own. A replay has to keep them."""
+    ahead, node.ahead = {name: Tensor._of(node.ahead[name]) for name in need}, {}
+    return {
+        name: apply(
+            Binary("multiply"), {"a": part, "b": dloss}, None if tracing.current.get() else part
+        )
+        for name, part in ahead.items()
+    }
 
 
 def _saved_values(node: Node) -> dict[str, Any]:

@@ -128,7 +128,17 @@ node_numbers = itertools.count()
 class Node:
     """A value that has a gradient. A leaf has no op."""
 
-    __slots__ = ("__weakref__", "dtype", "number", "op", "parents", "result", "saved", "shape")
+    __slots__ = (
+        "__weakref__",
+        "ahead",
+        "dtype",
+        "number",
+        "op",
+        "parents",
+        "result",
+        "saved",
+        "shape",
+    )
 
     def __init__(
         self,
@@ -143,6 +153,8 @@ class Node:
         self.op, self.parents, self.saved = op, parents or {}, saved or {}
         #: Which of the op's results this is.
         self.result = result
+        #: The gradients of Op.ahead, until the first walk takes them.
+        self.ahead: dict[str, Array] = {}
         #: Higher than its parents'.
         self.number = next(node_numbers)
 

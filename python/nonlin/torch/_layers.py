@@ -13,7 +13,7 @@ from nonlin._ops.dispatch import apply
 from nonlin._ops.two_array_ops import Forward
 from nonlin.torch import _autocast
 from nonlin.torch._fallback import mirrors
-from nonlin.torch._functions import _floating
+from nonlin.torch._functions import _floating, cross_entropy
 
 __all__ = [
     "binary_cross_entropy_with_logits",
@@ -136,3 +136,48 @@ def binary_cross_entropy_with_logits(
         pos_weight=pos_weight,
         reduction=reduction,
     )
+
+
+if hasattr(functional, "linear_cross_entropy"):  # Older releases have nothing to mirror.
+    __all__ += ["linear_cross_entropy"]
+
+    @mirrors(functional.linear_cross_entropy)
+    def linear_cross_entropy(
+        input: Tensor,
+        linear_weight: Tensor,
+        target: Tensor,
+        *,
+        linear_bias: Tensor | None = None,
+        weight: Tensor | None = None,
+        reduction: str = "mean",
+        ignore_index: int | None = None,
+        label_smoothing: float = 0.0,
+        options: object = None,
+    ) -> Tensor:
+        """cross_entropy(linear(input)), always in chunks, whatever `options` says."""
+        function = "linear_cross_entropy"
+        if _floating(function, input).ndim not in (1, 2):
+            raise ValueError(f"{function}: input has {input.ndim} axes; expected 1 or 2")
+        has_grid = _floating(function, linear_weight, "linear_weight").ndim > 2
+        if has_grid or (isinstance(target, Tensor) and target.is_floating_point()):
+            # The fused kernels take one label for each row.
+            bias = None if linear_bias is None else linear_bias.flatten()
+            logits = functional.linear(input, linear_weight.flatten(0, -2), bias)
+            return cross_entropy(
+                logits.unflatten(-1, linear_weight.shape[:-1]),
+                target,
+                weight,
+                ignore_index=-100 if ignore_index is None else ignore_index,
+                reduction=reduction,
+                label_smoothing=label_smoothing,
+            )
+        return nl.linear_cross_entropy(  # type: ignore[call-overload]
+            input,
+            linear_weight,
+            target,
+            bias=linear_bias,
+            class_weight=weight,
+            ignore_index=-100 if ignore_index is None else ignore_index,
+            label_smoothing=label_smoothing,
+            reduction=reduction,
+        )

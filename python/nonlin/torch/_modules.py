@@ -194,3 +194,23 @@ class BCEWithLogitsLoss(nn.BCEWithLogitsLoss):
         return _layers.binary_cross_entropy_with_logits(
             input, target, self.weight, reduction=self.reduction, pos_weight=self.pos_weight
         )
+
+
+if hasattr(nn, "LinearCrossEntropyLoss"):
+    __all__ += ["LinearCrossEntropyLoss"]
+
+    class LinearCrossEntropyLoss(nn.LinearCrossEntropyLoss):
+        def forward(self, input: Tensor, target: Tensor) -> Tensor:
+            weight, bias = self.linear.weight, self.linear.bias
+            shape = self.num_classes, *self.out_features
+            return _layers.linear_cross_entropy(
+                input,
+                weight.reshape((*shape, self.linear.in_features)),
+                target,
+                linear_bias=None if bias is None else bias.reshape(shape),
+                weight=self.weight,
+                reduction=self.reduction,
+                ignore_index=self.ignore_index,
+                label_smoothing=self.label_smoothing,
+                options=self.options,
+            )

@@ -15,7 +15,9 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore"),
     needs_torch("2.13", "has the samples that this was written for"),
 ]
-FUNCTIONS = [name for name in nt.__all__ if name.islower() and not name.endswith(("_", "swap"))]
+FUNCTIONS = [
+    name for name in nt.__all__ if name.islower() and not name.endswith(("_", "swap", "optimize"))
+]
 MODULES = [name for name in nt.__all__ if name[0].isupper()]
 
 

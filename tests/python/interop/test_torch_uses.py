@@ -28,6 +28,7 @@ ARGUMENTS = {
     "RMSNorm": ([4], []),
     "Bilinear": ([4, 4, 3], normal(SHAPE)),
     "CrossEntropyLoss": ([], [torch.tensor([[0, 1, 2, 3], [3, -100, 1, 1]])]),
+    "LinearCrossEntropyLoss": ([4, 3], [torch.tensor([0, 1, 2, -100, 2, 0, 1, 1])]),
     "BCEWithLogitsLoss": ([], [normal(SHAPE)[0].sigmoid()]),
 }
 MODULES = [name for name in nt.__all__ if name[0].isupper()]
@@ -46,7 +47,10 @@ class Model(nn.Module):
         further = self.further
         if further is None:
             return self.layer(x * 2)
-        return self.layer(x * 2, further)
+        return self.layer(self.shaped(x * 2), further)
+
+    def shaped(self, x):
+        return x.flatten(0, 1) if hasattr(self.layer, "linear") else x
 
 
 def cubed(model):
@@ -99,7 +103,7 @@ def on_meta(model, x):
 def strides(model, x):
     views = x.transpose(1, 2), x.permute(1, 2, 0).contiguous().permute(2, 0, 1), x[:1].expand(SHAPE)
     further = [] if model.further is None else [model.further]
-    return [model.layer(view, *further).stride() for view in views]
+    return [model.layer(model.shaped(view), *further).stride() for view in views]
 
 
 USES = {
@@ -124,7 +128,7 @@ USES = {
     "fx": lambda model, x: torch.fx.symbolic_trace(
         nn.Sequential(model.layer) if model.further is None else model
     )(x),
-    "script": lambda model, x: torch.jit.script(model.layer)(x, *model.buffers()),
+    "script": lambda model, x: torch.jit.script(model.layer)(model.shaped(x), *model.buffers()),
     "trace": traced,
     "export": through_an_export,
     "meta": on_meta,
@@ -148,7 +152,7 @@ def compare(use, name, **options):
         theirs.layer.__class__ = ComposedLayerNorm
     try:
         expected = USES[use](theirs, *normal(SHAPE))
-    except (RuntimeError, NotImplementedError) as error:
+    except (RuntimeError, NotImplementedError, OSError) as error:
         pytest.skip(f"PyTorch itself cannot: {error}")
     assert_close(USES[use](Model(nt, name, **options), *normal(SHAPE)), expected)
 

@@ -10,6 +10,10 @@ CALLS = {
     "double_backward": lambda x, labels, w: nl.tanh.double_backward(x, x, x=x),
     "softmax": lambda x, labels, w: [nl.softmax(x, 0), nl.softmax.backward(x, y=x)],
     "cross_entropy": lambda x, labels, w: nl.cross_entropy.value_and_grad(x, labels),
+    "linear loss": lambda x, labels, w: [
+        nl.linear_cross_entropy(x, x, labels),
+        *nl.linear_cross_entropy.backward(2, x, x, labels)[:2],
+    ],
     "lrn": lambda x, labels, w: [nl.lrn(x, alpha=1), nl.lrn.backward(x, x, alpha=1)],
     "bilinear": lambda x, labels, w: [nl.bilinear(x, x, w), *nl.bilinear.backward(1, x, x, w)[:3]],
     "scale": lambda x, labels, w: [nl.softmax(x, scale=-2), nl.softmax.backward(x, y=x, scale=3)],

@@ -38,6 +38,14 @@ def _loss(method, **options):
     return call
 
 
+def _linear_loss(method, **options):
+    def call(bias, *arrays):
+        labels, weights = _beside(bias, LABELS), _beside(bias, WEIGHTS)
+        return method(*arrays, labels, bias=bias, class_weight=weights, **options)
+
+    return call
+
+
 def _listed(function):
     def call(*arrays):
         results = function(*arrays)
@@ -73,6 +81,15 @@ CALLS = {
             [(2, 3, 2)] * 2,
         ),
         "probabilities, value_and_grad": (nl.cross_entropy.value_and_grad, [(2, 3)] * 2),
+        "linear loss": (_linear_loss(nl.linear_cross_entropy), [(3,), (4, 2), (3, 2)]),
+        "linear losses": (
+            _linear_loss(nl.linear_cross_entropy, scale=2, softcap=3, reduction="none"),
+            [(3,), (4, 2), (3, 2)],
+        ),
+        "linear loss.backward": (
+            _linear_loss(nl.linear_cross_entropy.backward),
+            [(3,), (), (4, 2), (3, 2)],
+        ),
         "lrn": (lambda x: nl.lrn(x, 4, 0.5), [(2, 5)]),
         "lrn, too wide": (lambda x: nl.lrn(x, 9, 2, axis=0, pad_before=7), [(3, 2)]),
         "lrn within": (lambda x: nl.lrn(x, 2, 0.5, 0.6, 2, mode="within"), [(1, 2, 2, 3)]),

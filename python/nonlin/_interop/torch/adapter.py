@@ -23,6 +23,8 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
         given = {name: memory.as_tensor(op.function, name, value) for name, value in values.items()}
         return dict(op.formula(torch, given))
 
+    if op.uses_library_products:
+        op = _with_autocast(op, tensors)
     if transforms.applies_to(tensors):
         return _transformed(op, values, outs)
     needs_operator = modes.is_traced() or any(type(t) not in modes.PLAIN_TYPES for t in tensors)
@@ -49,6 +51,13 @@ def _checked_tensors(function: str, values: Values, outs: Values) -> list[torch.
                 "so convert one with nonlin.from_dlpack() or torch.from_dlpack()"
             )
     return tensors
+
+
+def _with_autocast(op: Op, tensors: list[torch.Tensor]) -> Op:
+    device = "cpu" if all(tensor.is_cpu for tensor in tensors) else "cuda"
+    if not torch.is_autocast_enabled(device) or any(t.dtype is torch.float64 for t in tensors):
+        return op
+    return op.under_autocast(str(torch.get_autocast_dtype(device)).removeprefix("torch."))
 
 
 def _transformed(op: Op, values: Values, outs: Values) -> dict[str, Any]:

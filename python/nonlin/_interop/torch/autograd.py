@@ -2,16 +2,17 @@
 
 # mypy: disable-error-code="misc"
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from nonlin import _core
 from nonlin._array.snapshots import snapshot, with_own_fields
-from nonlin._interop.torch import memory, preferred, private
+from nonlin._interop.torch import memory, modes, preferred, private
 from nonlin._interop.torch.derivatives import by_autograd, by_torch_func
 from nonlin._ops import derivatives
+from nonlin._ops.activations.catalog import identity
 from nonlin._ops.op import OUT, Op, Values
 
 Tensors = Sequence[torch.Tensor]
@@ -38,13 +39,31 @@ def split(op: Op, values: Values) -> tuple[Call, list[torch.Tensor]]:
     return Call(op, tuple(tensors), others), list(tensors.values())
 
 
+def results_of(
+    ctx: Any, call: Call, tensors: Tensors, run: Callable[[Op], Values]
+) -> tuple[torch.Tensor, ...]:
+    """A node's forward. `run` gives an op's results for these tensors, by name."""
+    need = {
+        name: t.element_size()
+        for name, t in zip(call.names, tensors, strict=True)
+        if t.requires_grad
+    }
+    early = call.op.ahead(need) if need else None
+    by_name = run(early or call.op)
+    results = tuple([by_name[name] for name in call.op.results])
+    remember(ctx, call, tensors, results)
+    if early:
+        ctx.ahead = {name: by_name[name] for name in need}
+    return results
+
+
 def remember(ctx: Any, call: Call, tensors: Tensors, results: Tensors) -> None:
     values, ctx.need = call.values(tensors), call.need(tensors)
     to_save = derivatives.saves(call.op, values, ctx.need)
     saved = {
         name: results[0] if name == OUT else _own(call.op, name, values[name]) for name in to_save
     }
-    ctx.watches = {}
+    ctx.watches, ctx.ahead = {}, None
     for name in call.op.prefers():
         if name in ctx.need and values[name] is not results[0]:
             ctx.watches[name] = preferred.Watch(values[name])
@@ -71,8 +90,26 @@ def gradients(ctx: Any, incoming: Sequence[torch.Tensor | None]) -> list[torch.T
         if ctx.watches:
             saved = context.run(_best_of, op, saved, ctx.watches)
         of_formula = by_torch_func if private.is_under_torch_func() else by_autograd
-        found = context.run(derivatives.gradients, op, given, saved, ctx.need, of_formula)
+        ahead, ctx.ahead = ctx.ahead, None
+        # Those are constants, and have no room for a batch.
+        if ahead and not (
+            torch.is_grad_enabled() or private.dual_level() >= 0 or private.is_wrapper(given[OUT])
+        ):
+            found = {
+                name: context.run(_scaled, op, part, given[OUT]) for name, part in ahead.items()
+            }
+        else:
+            found = context.run(derivatives.gradients, op, given, saved, ctx.need, of_formula)
     return [found.get(name) for name in ctx.names]
+
+
+def _scaled(op: Op, gradient: torch.Tensor, dloss: torch.Tensor) -> torch.Tensor:
+    """In place, since it may be as large as a weight. A second backward computes its own."""
+    if modes.is_watched() or type(dloss) not in modes.PLAIN_TYPES:
+        gradient = gradient * dloss
+    elif not dloss.is_cpu or dloss.item() != 1:
+        gradient.mul_(dloss)
+    return identity(gradient) if op.flush else gradient
 
 
 def _best_of(op: Op, saved: Values, watches: Mapping[str, preferred.Watch]) -> Values:
@@ -90,10 +127,7 @@ def _best_of(op: Op, saved: Values, watches: Mapping[str, preferred.Watch]) -> V
 class Nonlin(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        by_name = memory.run(call.op, call.values(tensors), {})
-        results = tuple([by_name[name] for name in call.op.results])
-        remember(ctx, call, tensors, results)
-        return results
+        return results_of(ctx, call, tensors, lambda op: memory.run(op, call.values(tensors), {}))
 
     @staticmethod
     def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:

@@ -5,11 +5,12 @@ It costs more than a direct call, so that plain eager calls go around it.
 
 # mypy: disable-error-code="misc"
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from nonlin._interop.torch import autograd, memory, private, transforms
+from nonlin._interop.torch import autograd, memory, modes, private, transforms
 from nonlin._interop.torch.call_text import call_of, text_of
 from nonlin._interop.torch.results import empty_results
 from nonlin._ops.op import Op, Values
@@ -45,6 +46,9 @@ def _compute(text: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         _laid_out(results[name], strides)
         for name, strides in zip(call.op.results, promised, strict=True)
     ]
+
+
+_compute_uncompiled: Callable[..., list[torch.Tensor]] = torch.compiler.disable(_compute)
 
 
 def _promised_strides(text: str, tensors: list[torch.Tensor]) -> list[tuple[int, ...]]:
@@ -83,9 +87,13 @@ def _below_autograd(text: str, tensors: list[torch.Tensor]) -> list[torch.Tensor
 class NonlinOperator(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, text: str, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        results = _below_autograd(text, list(tensors))
-        autograd.remember(ctx, call_of(text), tensors, results)
-        return tuple(results)
+        call = call_of(text)
+
+        def run(op: Op) -> Values:
+            own = text if op is call.op else text_of(call._replace(op=op))
+            return dict(zip(op.results, _below_autograd(own, list(tensors)), strict=True))
+
+        return autograd.results_of(ctx, call, tensors, run)
 
     @staticmethod
     def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
@@ -97,8 +105,20 @@ def _transformed(text: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return list(transforms.run(call.op, call.values(tensors)))
 
 
+def _is_plain_constant(tensor: torch.Tensor) -> bool:
+    return (
+        type(tensor) in modes.PLAIN_TYPES
+        and (tensor.is_cpu or tensor.is_cuda)
+        and not (tensor.requires_grad and torch.is_grad_enabled())
+        and not private.is_wrapper(tensor)
+    )
+
+
 def _differentiated(text: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """torch.library's own kernel for autograd would drop a tangent in silence."""
+    # Compiled code comes this way, and a second trip through the dispatcher would double its cost.
+    if not modes.is_watched() and all(map(_is_plain_constant, tensors)):
+        return _compute_uncompiled(text, tensors)
     if transforms.applies_to(tensors):
         return _transformed(text, tensors)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
@@ -109,7 +129,7 @@ def _differentiated(text: str, tensors: list[torch.Tensor]) -> list[torch.Tensor
 _LIBRARY = torch.library.Library("nonlin", "DEF")
 _LIBRARY.define("call(str text, Tensor[] tensors) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag])
 for _key, _kernel in {
-    "CompositeExplicitAutograd": torch.compiler.disable(_compute),
+    "CompositeExplicitAutograd": _compute_uncompiled,
     "Autograd": _differentiated,
     "FuncTorchDynamicLayerFrontMode": _transformed,
 }.items():

@@ -10,9 +10,10 @@ from nonlin._array.remote import RemoteArray
 from nonlin._array.types import Array, DType
 from nonlin._device.gpu import Gpu
 from nonlin._interop.torch import private
+from nonlin._interop.torch.products import TorchProducts
 
 
-class TorchGpu(Gpu):
+class TorchGpu(TorchProducts, Gpu):
     """The owner of each array that it makes is a tensor of that very layout."""
 
     def __init__(self, device: torch.device, index: int, stream: int) -> None:

@@ -1,7 +1,7 @@
 """PyTorch's tensors as arrays and back, without a copy, and an op run on them."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from nonlin._interop.checks import check_real
 from nonlin._interop.torch import private, storages
 from nonlin._interop.torch.gpus import gpu_of, torch_type
 from nonlin._interop.torch.plans import TorchKind
+from nonlin._interop.torch.products import TorchProducts
 from nonlin._ops.op import Op, Values
 from nonlin._ops.plans import Run, observed, planned
 
@@ -85,12 +86,15 @@ def as_tensor(function: str, name: str, value: object) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-class _Host(Host):
+class _Host(TorchProducts, Host):
     """Each array that it allocates is a view of a tensor, its `base`."""
+
+    def __init__(self, allocate: Callable[..., torch.Tensor]) -> None:
+        self._allocate = allocate
 
     def empty(self, shape: Sequence[int], dtype: DType, order: Shape = ()) -> Array:
         steps, kind, size, strides = _layout(tuple(shape), dtype, order)
-        tensor = storages.empty(shape, steps, kind, size)
+        tensor = self._allocate(shape, steps, kind, size)
         return array_at(tensor, tensor.data_ptr(), shape, strides, dtype, True)
 
     def empty_like(self, like: Array, dtype: DType) -> Array:
@@ -98,7 +102,9 @@ class _Host(Host):
         return self.empty(like.shape, dtype, order)
 
 
-_HOST = _Host()
+_HOST = _Host(storages.empty)
+#: Beside matrix products a page fault costs little, and kept memory would add to a model's peak.
+_HOST_FOR_PRODUCTS = _Host(storages.unkept)
 
 
 @functools.lru_cache(256)
@@ -131,6 +137,8 @@ def device_for(values: Iterable[object]) -> Device:
 def run(op: Op, values: Values, outs: Values) -> dict[str, Any]:
     """Below autograd, which learns only that the tensors among `outs` have changed."""
     device = device_for((*outs.values(), *values.values()))
+    if device is _HOST and op.uses_library_products:
+        device = _HOST_FOR_PRODUCTS
     limit = limit_threads(torch.get_num_threads())
     try:
         results = op.compute(device, _arrays(op.function, values), _arrays(op.function, outs))

@@ -23,3 +23,14 @@ def is_watched() -> bool:
         or private.is_under_torch_func()
         or private.dual_level() >= 0
     )
+
+
+def is_transformed() -> bool:
+    """The same, but for a dispatch mode that only looks on, as a counter of operations does."""
+    return is_watched() and (
+        not private.dispatch_mode_count()
+        or private.is_recording_graph()
+        or private.is_jit_tracing()
+        or private.is_under_torch_func()
+        or private.dual_level() >= 0
+    )

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
 
 #: The compiler, an export and a TorchDispatchMode must see each call as an operator, and nothing
 #: public says whether one of them is listening.
@@ -39,6 +40,13 @@ _use_count = getattr(torch._C, "_storage_Use_Count", None)
 HAS_USE_COUNT = _use_count is not None
 #: A differentiable view with a version counter of its own, which autograd unpacks after any write.
 unsafe_view = torch.ops.aten._unsafe_view.default
+#: What PyTorch's own manual on subclasses of Tensor builds them from.
+tensor_without_memory = torch.Tensor._make_wrapper_subclass
+no_torch_function = torch._C.DisableTorchFunctionSubclass
+follow_reshaping = return_and_correct_aliasing
+map_only = torch.utils._pytree.tree_map_only
+#: The compiler looks at real tensors while its mode, which takes only stand-ins, is on.
+no_dispatch_modes = _disable_current_modes
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
@@ -76,3 +84,52 @@ def is_being_compiled(value: object) -> bool:
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """What it is a view of, or else itself. Autograd's rules for writes go by that."""
     return tensor if tensor._base is None else tensor._base
+
+
+def is_recording_graph() -> bool:
+    """Whether one of the dispatch modes is that of make_fx, or makes stand-in tensors."""
+    keys = torch._C._TorchDispatchModeKey
+    return any(map(torch._C._get_dispatch_mode, (keys.PROXY, keys.FAKE, keys.FUNCTIONAL)))
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Its own or global ones, on its forward or its backward."""
+    every = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or every._global_forward_hooks
+        or every._global_forward_pre_hooks
+        or every._global_backward_hooks
+        or every._global_backward_pre_hooks
+    )
+
+
+def is_sharded(module: torch.nn.Module) -> bool:
+    """By FSDP, whose parameters look like any others during a forward."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def may_break_graph() -> bool:
+    """While the compiler reads code: whether it is neither an export nor given fullgraph=True."""
+    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    return not (tracer.one_graph or tracer.export or getattr(tracer, "error_on_graph_break", False))
+
+
+# The compiler then calls it, and does not read it.
+torch.compiler.assume_constant_result(may_break_graph)
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Such as a checkpoint's. A release that cannot say is taken to have them."""
+    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return top is None or top(False) is not None
+
+
+def first_factor(node: Any) -> tuple[Any, torch.Tensor] | None:
+    """If it is a matrix product's node that has saved it: a handle for hooks, and the tensor."""
+    name = {"MmBackward0": "self", "AddmmBackward0": "mat1"}.get(node.name())
+    tensor = name and getattr(node, f"_saved_{name}")
+    return None if tensor is None else (getattr(node, f"_raw_saved_{name}"), tensor)

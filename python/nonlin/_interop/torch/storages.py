@@ -22,6 +22,12 @@ _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
+def _ask_for_huge_pages(address: int, size: int) -> None:
+    if size >= 4 << 20 and hasattr(mmap, "MADV_HUGEPAGE"):
+        skew = -address % mmap.PAGESIZE
+        _madvise(address + skew, size - skew, mmap.MADV_HUGEPAGE)
+
+
 class _Block:
     def __init__(self, size: int) -> None:
         try:
@@ -30,9 +36,7 @@ class _Block:
             raise MemoryError(f"a result of {size} bytes could not be allocated") from None
         self.size, self._address = size, self.storage.data_ptr()
         self._idle = self._holders()
-        if size >= 4 << 20 and hasattr(mmap, "MADV_HUGEPAGE"):
-            skew = -self._address % mmap.PAGESIZE
-            _madvise(self._address + skew, size - skew, mmap.MADV_HUGEPAGE)
+        _ask_for_huge_pages(self._address, size)
 
     def is_free(self) -> bool:
         return self._holders() == self._idle
@@ -63,6 +67,18 @@ def empty(
     tensor = torch.empty(0, dtype=dtype, device=_CPU).set_(block.storage, 0, shape, steps)
     if size <= settings.cache_limit and private.HAS_USE_COUNT:
         _blocks[id(block)] = block
+    return tensor
+
+
+def unkept(
+    shape: Sequence[int], steps: Sequence[int], dtype: torch.dtype, size: int
+) -> torch.Tensor:
+    """The same, but it is freed with its last use, and autograd may add to it in place."""
+    try:
+        tensor = torch.empty_strided(shape, steps, dtype=dtype, device=_CPU)
+    except RuntimeError:
+        raise MemoryError(f"a result of {size} bytes could not be allocated") from None
+    _ask_for_huge_pages(tensor.data_ptr(), size)
     return tensor
 
 

@@ -1,0 +1,68 @@
+"""The rows of a loss, a limited number at a time, out of arrays of any layout."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from nonlin._array.shapes import Shape
+from nonlin._array.types import Array
+from nonlin._device.device import Device
+
+#: So many labels are searched at once, which keeps the lists of their places short.
+_SEARCHED = 1 << 16
+
+
+class Chunk:
+    """A box of rows. The arrays' first axes count the rows, and a buffer has one axis for them."""
+
+    def __init__(self, device: Device, index: tuple[Any, ...], count: int) -> None:
+        self._device, self._index, self.count = device, index, count
+
+    def take(self, array: Array, buffer: Array) -> Array:
+        """The start of the buffer, filled with these rows."""
+        source, packed = array[self._index], buffer[: self.count, ...]
+        self._device.own_backend.copy(source, packed.reshape(source.shape))
+        return packed
+
+    def put(self, packed: Array, array: Array) -> None:
+        target = array[self._index]
+        self._device.own_backend.copy(packed.reshape(target.shape), target)
+
+
+class _Picked(Chunk):
+    """Single rows, by NumPy's lists of indices."""
+
+    def put(self, packed: Array, array: Any) -> None:
+        array[self._index] = self._device.copy(packed, array.dtype)
+
+
+def all_rows(device: Device, shape: Shape, most: int) -> Iterator[Chunk]:
+    for index, lengths in _boxes(shape, most):
+        yield Chunk(device, (*index, ...), math.prod(lengths))
+
+
+def scored_rows(device: Device, labels: Any, ignore_index: int, most: int) -> Iterator[Chunk]:
+    """For labels that the host can read."""
+    for index, _ in _boxes(labels.shape, _SEARCHED):
+        found = np.nonzero(labels[index] != ignore_index)
+        for part in even_slices(len(found[0]), most):
+            places = [along[part] + cut.start for along, cut in zip(found, index, strict=True)]
+            yield _Picked(device, tuple(places), part.stop - part.start)
+
+
+def even_slices(length: int, most: int) -> Iterator[slice]:
+    """A short last one would make a slow product."""
+    count = -(-length // max(most, 1))
+    return (slice(length * i // count, length * (i + 1) // count) for i in range(count))
+
+
+def _boxes(shape: Shape, most: int) -> Iterator[tuple[tuple[slice, ...], Shape]]:
+    """The index and the shape of each."""
+    if not shape:
+        yield (), ()
+    elif inner := math.prod(shape[1:]):
+        for cut in even_slices(shape[0], most // inner):
+            for index, lengths in _boxes(shape[1:], most):
+                yield (cut, *index), (cut.stop - cut.start, *lengths)
