@@ -1,7 +1,7 @@
 """One cell of the benchmark: a job, and what each contender took for it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import nonlin as nl
@@ -22,6 +22,8 @@ class Cell:
     seconds: dict[str, float]
     #: A shape that is there to check the tuning, and is summed up apart.
     is_nearby: bool = False
+    #: Each contender's peak memory, where that is measured.
+    mib: dict[str, float] = field(default_factory=dict, kw_only=True)
 
     @property
     def fastest_peer(self) -> str:

@@ -87,7 +87,7 @@ def _cell(job: Job, x: Any, threads: int, compiles: bool) -> Cell:
 
 
 def _model_cells(threads: int) -> Iterator[Cell]:
-    steps = gpu_model.steps(gpu_model.Shape(), DEVICE)
+    steps = gpu_model.steps(DEVICE)
     losses, peaks = {}, {}
     for name, step in steps.items():
         torch.cuda.reset_peak_memory_stats()

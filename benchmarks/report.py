@@ -208,6 +208,8 @@ def _entry(cell: Cell) -> str:
 
 
 def duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.3g} s"
     return f"{seconds * 1e6:.3g} µs" if seconds < 995e-6 else f"{seconds * 1e3:.4g} ms"
 
 

@@ -16,6 +16,8 @@ from report import DOCS, chart_name
 
 #: Each module has NAMES, cells(names, threads) and report(cells). The GPU's runs only if asked for.
 SUITES = {
+    "models": "models",
+    "loss": "fused_loss",
     "graphs": "graphs",
     "torch": "torch_adapter",
     "compilers": "compilers",
@@ -32,10 +34,10 @@ SUITES = {
 FILTERS = {
     "sizes": ("activations", "paths", "transformer"),
     "match": ("cliffs",),
-    "eager": ("gpu",),
+    "eager": ("gpu", "models"),
 }
 #: The suites that run with only one of the numbers of threads.
-THREADS = {"cliffs": slice(1), "gpu": slice(-1, None)}
+THREADS = {"cliffs": slice(1), **dict.fromkeys(("gpu", "loss", "models"), slice(-1, None))}
 #: ONNX Runtime has no such setting.
 PEERS_ON_AVX2 = {
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -54,7 +56,7 @@ def measure(suite: str, names: list[str], filters: dict[str, Any], threads: int)
     measured = import_module(SUITES[suite]).cells(names, threads, **options)
     cells = []
     for cell in measured:
-        outcome = f"{cell.ratio:.2f} {cell.fastest_peer}" if cell.seconds else "not timed"
+        outcome = f"{cell.ratio:.2f} {cell.fastest_peer}" if len(cell.seconds) > 1 else "no peer"
         print(f"{cell.table}, {cell.row}, {cell.size} x{threads}: {outcome}", file=sys.stderr)
         cells.append(cell)
     return cells
@@ -68,7 +70,9 @@ def main() -> None:
         "--sizes", nargs="+", type=int, help="for activations, paths and transformer"
     )
     parser.add_argument("--match", metavar="REGEX", help="for cliffs, such as 'backward.*float16'")
-    parser.add_argument("--eager", action="store_true", help="for gpu, leave torch.compile out")
+    parser.add_argument(
+        "--eager", action="store_true", help="for gpu and models, leave torch.compile out"
+    )
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, nl.get_num_threads()}))
     parser.add_argument("--publish", action="store_true", help="rewrite the figures in docs/")
     options = parser.parse_args()

@@ -14,11 +14,13 @@ import nonlin.torch as nt
 import numpy as np
 import torch
 from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.activations import ACT2FN
 
 DATA = Path(__file__).parents[1] / "tests/python/data/stored"
 #: Those of transformers that `swap` gives a class of nonlin's own, and one that it does not.
 FROM_TRANSFORMERS = ("quick_gelu", "gelu_10", "relu2", "sqrtsoftplus", "gelu_new")
+NEWEST = ("nt.linear_cross_entropy", "nt.LinearCrossEntropyLoss")
 
 
 def public_names() -> dict[str, Any]:
@@ -27,7 +29,8 @@ def public_names() -> dict[str, Any]:
         f"{prefix}.{name}": value
         for prefix, module in (("nl", nl), ("nt", nt))
         for name, value in vars(module).items()
-        if callable(value) and not name.startswith("_")
+        # Not every PyTorch that runs the tests has what those two mirror.
+        if callable(value) and not name.startswith("_") and f"{prefix}.{name}" not in NEWEST
     }
     methods = [
         "nl.gelu.backward", "nl.gelu.double_backward", "nl.elu.with_params", "nl.elu.infer_shape",
@@ -102,6 +105,21 @@ def store_torch(folder: Path) -> None:
     torch.export.save(program, folder / "program.pt2")
 
 
+def store_optimized(folder: Path) -> None:
+    """What `optimize` adds to each kind of module. The rest of a pickle is transformers' own."""
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2, "vocab_size": 7}
+    llama = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model("llama", num_hidden_layers=1, **sizes)
+    )
+    layer = llama.model.layers[0]
+    layer.mlp.config = None
+    parts = nn.Sequential(layer.input_layernorm, layer.mlp, nn.GELU(), llama.lm_head)
+    x = torch.randn(2, 8)
+    expected = parts(x).detach()
+    nt.optimize(nn.ModuleList([llama, parts]))
+    torch.save({"model": parts, "x": x, "expected": expected}, folder / "optimized.pt")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("release", help="the name of the new folder")
@@ -110,6 +128,7 @@ def main() -> None:
     (folder / "names.pickle").write_bytes(pickle.dumps(public_names()))
     (folder / "objects.pickle").write_bytes(pickle.dumps(objects()))
     store_torch(folder)
+    store_optimized(folder)
 
 
 if __name__ == "__main__":

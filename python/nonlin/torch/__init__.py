@@ -1,4 +1,4 @@
-"""nonlin under the names of torch.nn and torch.nn.functional, and `swap` to put it into a model.
+"""nonlin under the names of torch.nn and torch.nn.functional, and ways to put it into a model.
 
 Importing this also lets torch.compile take nonlin's own functions, such as `nonlin.gelu`.
 """
@@ -12,10 +12,11 @@ from nonlin.torch import _functions, _layers, _modules, _swap
 from nonlin.torch._functions import *  # noqa: F403
 from nonlin.torch._layers import *  # noqa: F403
 from nonlin.torch._modules import *  # noqa: F403
+from nonlin.torch._optimize.model import optimize as optimize
 from nonlin.torch._swap import swap as swap
 from nonlin.torch._swap import unswap as unswap
 
-__all__ = ["swap", "unswap"]
+__all__ = ["optimize", "swap", "unswap"]
 __all__ += _functions.__all__
 __all__ += _layers.__all__
 __all__ += _modules.__all__

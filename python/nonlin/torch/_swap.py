@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nonlin.torch import _autocast, _modules
+from nonlin.torch import _autocast, _modules, _replaced
 from nonlin.torch import _functions as F
 from nonlin.torch._fallback import mirrors
 
@@ -103,8 +103,8 @@ def swap(model: nn.Module) -> int:
     references to it stay. A subclass, or a module with a `forward` of its own, is left alone.
     """
     count = 0
-    for module in _modules_of("swap", model):
-        if "forward" not in vars(module) and (replacement := _replacement(type(module))):
+    for module in modules_of("swap", model):
+        if "forward" not in vars(module) and (replacement := replacement_for(type(module))):
             kind, attributes = replacement
             own, former = vars(module), type(module)
             # `act` may be a method of the old class, which a pickle could not find on the new one.
@@ -125,12 +125,13 @@ def swap(model: nn.Module) -> int:
 
 
 def unswap(model: nn.Module) -> int:
-    """Give the modules of `model` that are nonlin's their former classes, and return how many.
+    """Undo `swap` and `optimize`, and return how many modules have their former class again.
 
     One that `swap` has no record of becomes its base class in torch.nn, or the class of
     transformers that it stands for.
     """
-    ours = [module for module in _modules_of("unswap", model) if type(module) in _STANDS_FOR]
+    modules = modules_of("unswap", model)
+    ours, optimized = (list(filter(test, modules)) for test in (is_ours, _replaced.replacement_of))
     records = [vars(module).get(_RECORD, {"class": _STANDS_FOR[type(module)]}) for module in ours]
     # This may import transformers, and if that fails nothing has changed.
     classes = [pkgutil.resolve_name(record["class"]) for record in records]
@@ -141,10 +142,16 @@ def unswap(model: nn.Module) -> int:
         vars(module).update(record.get("values", {}))
         for name, method in record.get("methods", {}).items():
             vars(module)[name] = getattr(module, method)
-    return len(ours)
+    for module in optimized:
+        _replaced.restore(module)
+    return len(ours) + len(optimized)
 
 
-def _modules_of(function: str, model: nn.Module) -> list[nn.Module]:
+def is_ours(module: nn.Module) -> bool:
+    return type(module) in _STANDS_FOR
+
+
+def modules_of(function: str, model: nn.Module) -> list[nn.Module]:
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"{function}: model is a {type(model).__name__}; expected a torch.nn.Module"
@@ -152,7 +159,7 @@ def _modules_of(function: str, model: nn.Module) -> list[nn.Module]:
     return list(model.modules())
 
 
-def _replacement(kind: type) -> _Replacement | None:
+def replacement_for(kind: type) -> _Replacement | None:
     if kind.__module__ == "transformers.activations":
         return _FOR_TRANSFORMERS.get(kind.__name__)
     return _FOR_TORCH.get(kind)

@@ -62,6 +62,20 @@ def test_a_swapped_model_loads_and_trains(release):
     assert_computes_as_expected(model, release, "model")
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    "file", [f for r in RELEASES for f in r.glob("optimized.pt")], ids=lambda f: f.parent.name
+)
+def test_an_optimized_model_loads(file):
+    pytest.importorskip("transformers")
+    from small_models import kernels_at_every_size
+
+    stored = torch.load(file, weights_only=False)
+    with kernels_at_every_size():
+        torch.testing.assert_close(stored["model"](stored["x"]), stored["expected"])
+    assert nt.unswap(stored["model"]) == 5
+
+
 @needs_torch("2.13", "an older PyTorch cannot read the archive")
 def test_an_exported_program_loads_and_trains(release):
     program = torch.export.load(release / "program.pt2")

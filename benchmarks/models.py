@@ -1,0 +1,149 @@
+"""Published models after `optimize`, beside the untouched ones, both eager and compiled."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+import processes
+import torch
+from cells import Cell
+from report import Report, machine, markdown_table, threads_label, timed_ratio
+from timing import OURS, Call
+
+PEER = "untouched"
+TRAINING, CHECKPOINTED = "training", "training with checkpoints"
+INFERENCE, GENERATING = "inference", "generating"
+OUTSIDE = "of that, outside products and attention"
+NEW_TOKENS = 16
+_USUAL = {TRAINING: (4, 128), INFERENCE: (4, 128)}
+
+
+@dataclass(frozen=True)
+class Model:
+    path: str
+    kind: str
+    #: For each, the batch and the number of tokens.
+    jobs: dict[str, tuple[int, int]]
+
+
+MODELS = {
+    "SmolLM2-135M": Model(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "AutoModelForCausalLM",
+        {TRAINING: (2, 512), CHECKPOINTED: (4, 512), GENERATING: (1, 1)},
+    ),
+    "distilgpt2": Model(
+        "distilbert/distilgpt2", "AutoModelForCausalLM", _USUAL | {GENERATING: (1, 1)}
+    ),
+    "MiniLM": Model("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", _USUAL),
+    "flan-t5-small": Model("google/flan-t5-small", "AutoModelForSeq2SeqLM", _USUAL),
+    "dinov2-small": Model("facebook/dinov2-small", "AutoModel", dict.fromkeys(_USUAL, (2, 257))),
+    "whisper-tiny": Model(
+        "openai/whisper-tiny", "AutoModelForSpeechSeq2Seq", dict.fromkeys(_USUAL, (1, 64))
+    ),
+}
+NAMES = list(MODELS)
+
+
+def _inputs(model: Any, job: str, batch: int, length: int) -> dict[str, Any]:
+    tokens = torch.randint(1000, 20000, (batch, length))
+    shapes = {"pixel_values": (batch, 3, 224, 224), "input_features": (batch, 80, 3000)}
+    name = model.main_input_name
+    inputs = {name: torch.randn(shapes[name]) if name in shapes else tokens}
+    if job in (TRAINING, CHECKPOINTED) and model.can_generate():
+        return inputs | {"labels": tokens, "use_cache": False}
+    return inputs | ({"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {})
+
+
+def _step(name: str, job: str, is_optimized: bool, is_compiled: bool) -> Call:
+    import nonlin.torch
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    described, is_trained = MODELS[name], job in (TRAINING, CHECKPOINTED)
+    model = getattr(transformers, described.kind).from_pretrained(
+        described.path, dtype=torch.float32
+    )
+    model.train(is_trained)
+    if job == CHECKPOINTED:
+        model.activation_checkpointing_enable()
+    if is_optimized:
+        nonlin.torch.optimize(model)
+    if is_compiled:
+        model.compile()
+    torch.manual_seed(0)
+    inputs = _inputs(model, job, *described.jobs[job])
+
+    def train() -> Any:
+        torch.manual_seed(0)
+        outputs = model(**inputs)
+        loss = outputs.loss if "labels" in inputs else outputs[0].square().mean()
+        loss.backward()
+        model.zero_grad()
+        return loss.detach()
+
+    def infer() -> Any:
+        with torch.no_grad():
+            if job != GENERATING:
+                return model(**inputs)[0][0, 0].norm()
+            lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+            return model.generate(**inputs, **lengths, do_sample=False).sum()
+
+    return train if is_trained else infer
+
+
+def cells(names: list[str], threads: int, eager: bool = False) -> Iterator[Cell]:
+    for name in names:
+        for job, (batch, length) in MODELS[name].jobs.items():
+            row = f"{job}, " + (
+                f"{NEW_TOKENS} tokens" if job == GENERATING else f"{batch} × {length}"
+            )
+            for is_compiled in (False,) if eager else (False, True):
+                makers = {
+                    who: partial(_step, name, job, who == OURS, is_compiled) for who in (OURS, PEER)
+                }
+                profiles = (name, job) == (NAMES[0], TRAINING)
+                found = processes.measure(
+                    makers, 3 if job == CHECKPOINTED else 9, profiles=profiles
+                )
+                seconds, mib, others = (
+                    {who: getattr(each, field) for who, each in found.items()}
+                    for field in ("seconds", "peak_mib", "other_seconds")
+                )
+                yield Cell(name, row, is_compiled, threads, seconds, mib=mib)
+                if profiles:
+                    yield Cell(name, OUTSIDE, is_compiled, threads, others)
+
+
+def report(cells: Sequence[Cell]) -> Report:
+    def memory(cell: Cell) -> str:
+        if not cell.row.startswith(TRAINING):
+            return ""
+        ours, theirs = cell.mib[OURS], cell.mib[PEER]
+        return f"{ours / theirs - 1:+.0%} ({ours:,.0f} against {theirs:,.0f} MiB)".replace("-", "−")
+
+    about = (
+        "A cell of speed says how many times as fast a model is after `optimize` as untouched, and "
+        "is bold if it is slower. The weights are the published ones, in float32, with "
+        f"transformers {version('transformers')} on {threads_label(cells[0].threads)}. Training is "
+        "the forward and the backward, and a row gives the batch and the tokens. Memory is the "
+        "peak of the process's resident memory beyond the weights, and so includes the gradients "
+        "and nonlin's cache. In the compiled columns both versions run under `torch.compile`."
+    )
+    rows = [
+        [
+            *job,
+            *(
+                text
+                for c in cells
+                if (c.table, c.row) == job
+                for text in (timed_ratio(c, PEER), memory(c))
+            ),
+        ]
+        for job in dict.fromkeys((cell.table, cell.row) for cell in cells)
+    ]
+    heads = ["", "", "eager: speed", "memory", "compiled: speed", "memory"][: len(rows[0])]
+    return Report("Whole models", machine(), [about, markdown_table(heads, rows)])

@@ -1,0 +1,109 @@
+"""Contenders in fresh processes of their own, timed in alternation, with their peak memory."""
+
+import contextlib
+import ctypes
+import gc
+import multiprocessing
+import re
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import nonlin as nl
+import torch
+from timing import Call
+
+#: PyTorch's operators for matrix products and attention.
+_PRODUCTS = re.compile(r"aten::(mm|addmm_?|bmm|baddbmm|_scaled_dot_product_flash.*)$")
+#: Idle workers spin for a while, and would take a core from the next contender.
+_PAUSE_SECONDS = 0.05
+_BURST_SECONDS = 0.3
+
+_step: Call
+_idle_mib = 0.0
+
+
+class Measured(NamedTuple):
+    #: What the step returns, to compare with the others'.
+    value: float
+    seconds: float
+    #: Beyond what the process holds between steps, once every cache is emptied.
+    peak_mib: float
+    #: The time that is not spent in matrix products and attention, if that was asked for.
+    other_seconds: float
+
+
+def measure(
+    makers: Mapping[str, Callable[[], Call]], rounds: int, *, profiles: bool = False
+) -> dict[str, Measured]:
+    """Each maker is pickled, and returns a step that returns one number."""
+    with contextlib.ExitStack() as stack:
+        context = multiprocessing.get_context("spawn")
+        workers = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in makers}
+
+        def medians(task: Callable[[], float], count: int) -> dict[str, float]:
+            runs = [{n: w.submit(task).result() for n, w in workers.items()} for _ in range(count)]
+            return {name: median(run[name] for run in runs) for name in workers}
+
+        threads = torch.get_num_threads()
+        values = {n: w.submit(_start, makers[n], threads).result() for n, w in workers.items()}
+        seconds, peaks = medians(_seconds, rounds), medians(_peak_mib, 1)
+        others = medians(_other_seconds, 3) if profiles else dict.fromkeys(workers, 0.0)
+    first = next(iter(values.values()))
+    for name, value in values.items():
+        if abs(value - first) > 1e-3 * abs(first):
+            raise AssertionError(f"{name} gives {value}, and another {first}")
+    return {
+        name: Measured(values[name], seconds[name], peaks[name], others[name]) for name in makers
+    }
+
+
+def _start(make: Callable[[], Call], threads: int) -> float:
+    global _step, _idle_mib
+    torch.set_num_threads(threads)
+    nl.set_num_threads(threads)
+    _step = make()
+    _step()
+    value = float(_step())
+    gc.collect()
+    nl.empty_cache()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
+    _idle_mib = _mib("VmRSS")
+    return value
+
+
+def _seconds() -> float:
+    time.sleep(_PAUSE_SECONDS)
+    count, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < _BURST_SECONDS:
+        _step()
+        count += 1
+    return elapsed / count
+
+
+def _other_seconds() -> float:
+    with torch.profiler.profile() as profile:
+        start = time.perf_counter()
+        _step()
+        whole = time.perf_counter() - start
+    events = [event for event in profile.events() if _PRODUCTS.match(event.name)]
+    outermost = (event for event in events if not _is_within_product(event.cpu_parent))
+    return whole - sum(float(event.cpu_time_total) for event in outermost) / 1e6
+
+
+def _is_within_product(event: Any) -> bool:
+    return event is not None and bool(
+        _PRODUCTS.match(event.name) or _is_within_product(event.cpu_parent)
+    )
+
+
+def _peak_mib() -> float:
+    return _mib("VmHWM") - _idle_mib
+
+
+def _mib(field: str) -> float:
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
