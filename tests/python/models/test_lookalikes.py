@@ -202,3 +202,31 @@ def test_a_gated_mlp_does_not_keep_its_product(bias):
     with mock.patch.object(gates, "_gated", gated):
         assert_close(second_derivatives(ours), second_derivatives(theirs), rtol=1e-4, atol=1e-5)
     assert len(products) > 1
+
+
+@pytest.mark.parametrize("is_overwritten", [False, True])
+def test_a_gated_mlp_does_not_keep_the_result_of_a_norm(is_overwritten):
+    theirs = nn.Sequential(Whitener(lambda m, x: m.weight * scaled(x, m.eps)), LlamaMLP())
+    nn.init.normal_(theirs[0].weight)
+    nt.optimize(ours := copy.deepcopy(theirs))
+    x = torch.randn(2, 5, WIDTH, requires_grad=True)
+
+    def derivatives(model):
+        y = model[0](x)
+        loss = model[1](y.mul_(2) if is_overwritten else y).square().sum()
+        storage = weakref.ref(y.untyped_storage())
+        del y
+        assert (storage() is None) == (model is ours and not is_overwritten)
+        first = torch.autograd.grad(loss, list(model.parameters()), create_graph=True)
+        return first, torch.autograd.grad(sum(g.square().sum() for g in first), x)
+
+    assert_close(derivatives(ours), derivatives(theirs), rtol=1e-4, atol=1e-4)
+
+
+def test_a_norm_is_not_computed_again_from_an_overwritten_input():
+    norm, mlp = Whitener(lambda m, x: m.weight * scaled(x, m.eps)), LlamaMLP()
+    nt.optimize(nn.Sequential(norm, mlp))
+    x = torch.randn(3, WIDTH, requires_grad=True).clone()
+    x += mlp(norm(x))
+    with pytest.raises(RuntimeError, match="overwritten"):
+        torch.autograd.grad(x.sum(), mlp.up_proj.weight)

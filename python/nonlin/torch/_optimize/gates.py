@@ -61,7 +61,11 @@ class GatedMlp(Replacement):
 
     def compute(self, module: nn.Module, x: Tensor, *, is_probe: bool = False) -> Tensor:
         """A probe takes PyTorch's activation, as our gradient is more exact than the module's."""
-        projections = [getattr(module, name)(x) for name in self.first]
+        layers = [getattr(module, name) for name in self.first]
+        projections = [layer(x) for layer in layers]
+        if (norm := recompute.offered(x)) and all(map(_is_plain_linear, layers)):
+            for projection in projections:
+                recompute.forget_input(x, projection, norm)
         halves = projections if len(projections) == 2 else projections[0].chunk(2, -1)
         gate, value = halves if self.is_gate_first else reversed(halves)
         is_ours = not is_probe and kernels.can_take(gate) and kernels.can_take(value)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import nonlin as nl
 from nonlin._core import MIN_TO_RELEASE_GIL
-from nonlin.torch._optimize import kernels, probe
+from nonlin.torch._optimize import kernels, probe, recompute
 from nonlin.torch._replaced import Replacement
 
 #: The least number of elements, without autograd and with it, below which PyTorch is faster.
@@ -56,16 +56,23 @@ class Norm(Replacement):
         dtype = self._result_type(module, x, weight, bias)
         if dtype is not x.dtype:
             x = x.to(torch.promote_types(x.dtype, dtype))
-        y = self.compute(module, x.contiguous() if self.is_contiguous else x, weight, bias)
-        return y if y.dtype is dtype else y.to(dtype)
+        x = x.contiguous() if self.is_contiguous else x
+        y = self.function(module, weight, bias)(x)
+        if y.dtype is not dtype:
+            return y.to(dtype)
+        if y.requires_grad and x.requires_grad:
+            # A sharded model may have freed the parameters by the time of the next backward.
+            copies = [p if p is None else p.detach().clone() for p in (weight, bias)]
+            recompute.offer(y, x, self.function(module, *copies))
+        return y
 
-    def compute(self, module: nn.Module, x: Tensor, weight: Any, bias: Any) -> Tensor:
+    def function(self, module: nn.Module, weight: Any, bias: Any) -> probe.Function:
         eps = getattr(module, self.eps) if isinstance(self.eps, str) else self.eps
         if self.is_offset:
             weight = 1 + weight.to(torch.promote_types(weight.dtype, torch.float32))
         if self.is_centred:
-            return nl.layer_norm(x, weight, bias, eps=eps)
-        return nl.rms_norm(x, weight, eps=eps)
+            return lambda x: nl.layer_norm(x, weight, bias, eps=eps)
+        return lambda x: nl.rms_norm(x, weight, eps=eps)
 
     def _parameters(self, module: nn.Module) -> tuple[Any, Any]:
         return self.weight and getattr(module, self.weight), self.bias and getattr(
@@ -119,7 +126,7 @@ def find(module: nn.Module) -> Norm | None:
     for norm in _candidates(list(parameters), epsilons, width):
 
         def ours(x: Tensor, norm: Norm = norm) -> Tensor:
-            return norm.compute(twin, x, *norm._parameters(twin))
+            return norm.function(twin, *norm._parameters(twin))(x)
 
         if probe.agree(twin, ours, width or _PROBED_WIDTH, list(weights.values())):
             transposed = probe.normal(2, 3, width or _PROBED_WIDTH).transpose(0, 1)
