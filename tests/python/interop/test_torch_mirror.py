@@ -85,15 +85,18 @@ def spread(shapes, dtype=torch.float64):
 
 
 def test_the_cases_cover_everything():
-    assert {case[0] for case in CASES} == {name.rstrip("_") for name in FUNCTIONS}
+    functions = {name.rstrip("_") for name in FUNCTIONS}
+    assert {case[0] for case in CASES} == functions - {"linear_cross_entropy"}
     assert {case[1] for case in CASES} - {None} == set(MODULES) - {
         "Bilinear",
+        "LinearCrossEntropyLoss",
         "Softmax2d",
         *WITH_PARAMETERS,
     }
     assert {name for name in vars(nt) if name[0] != "_"} == {
         *FUNCTIONS,
         *MODULES,
+        "optimize",
         "swap",
         "unswap",
         "logsumexp",
@@ -136,6 +139,21 @@ def test_second_order(name, module, shapes, options):
     inputs = [tensor.requires_grad_() for tensor in spread(shapes)]
     for check in (gradcheck, gradgradcheck):
         assert check(lambda *a: getattr(nt, name)(*a, **options), inputs, fast_mode=True)
+
+
+@pytest.mark.skipif("linear_cross_entropy" not in FUNCTIONS, reason="this PyTorch lacks it")
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_linear_cross_entropy(reduction):
+    options = {"weight": WEIGHTS, "reduction": reduction, "label_smoothing": 0.1}
+    tensors = spread([(3, 5), (4, 5)])
+    ours, theirs = (
+        with_gradients(lambda *a, f=f: f(*a, LABELS, **options), tensors)
+        for f in (nt.linear_cross_entropy, F.linear_cross_entropy)
+    )
+    torch.testing.assert_close(ours, theirs, rtol=1e-12, atol=1e-12)
+    module = nt.LinearCrossEntropyLoss(5, 4, **options).double()
+    module.linear.weight.data = tensors[1]
+    torch.testing.assert_close(module(tensors[0], LABELS), theirs[0], rtol=1e-12, atol=1e-12)
 
 
 @pytest.mark.parametrize(("name", "size"), WITH_PARAMETERS.items())
