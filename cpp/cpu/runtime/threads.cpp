@@ -1,5 +1,6 @@
 #include "cpu/runtime/threads.h"
 
+#include <dlfcn.h>
 #include <omp.h>
 #include <pthread.h>
 
@@ -19,10 +20,18 @@ thread_local int thread_limit = kMaxThreads;
 /// The scope of the call whose task this thread is running.
 thread_local const Interruptible* running = nullptr;
 
+// Linking to it would fail beside a PyTorch that has loaded an older libgomp, as 2.4 does.
+const auto end_workers =
+    reinterpret_cast<int (*)(omp_pause_resource_t)>(dlsym(RTLD_DEFAULT, "omp_pause_resource_all"));
+bool has_lost_workers = false;
+
 // Otherwise libgomp waits for ever, in a forked child, for workers that the child does not have.
 // The pool is shared with any other user of OpenMP, so this cannot wait until we have used it.
-[[maybe_unused]] const int fork_handler =
-    pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
+[[maybe_unused]] const int fork_handler = pthread_atfork(
+    [] {
+      if (end_workers) end_workers(omp_pause_soft);
+    },
+    nullptr, [] { has_lost_workers = !end_workers; });
 
 int team_size() {
   return shares_team && omp_get_max_threads() > 1 ? omp_get_max_threads() : thread_count.load();
@@ -38,7 +47,7 @@ int limit_threads(int limit) { return std::exchange(thread_limit, std::max(limit
 int openmp_cpus() { return omp_get_num_procs(); }
 
 int part_count(int64_t count, int64_t min_per_part) {
-  if (count < 2 * min_per_part || omp_in_parallel()) return 1;
+  if (count < 2 * min_per_part || has_lost_workers || omp_in_parallel()) return 1;
   return int(std::min<int64_t>(
       {num_threads(), thread_limit, team_size(), count / std::max<int64_t>(min_per_part, 1)}));
 }
