@@ -140,7 +140,6 @@ void launch_with_place_sums(const Queue& queue, const Op& op, const RowCall& cal
                             RowExtras extras) {
   using T = typename V::Scalar;
   const Rows& rows = plan.rows;
-  char* const out = rows.out.starts.data;
   const bool is_aligned = plan.access == RowAccess::aligned_packs;
   constexpr int kItems = RowLaunch<Op, V>::template items<PackedRow<S, true>>;
   if (is_aligned && plan.choose_holding_team(kItems, kSummingThreads)) {
@@ -158,9 +157,11 @@ void launch_with_place_sums(const Queue& queue, const Op& op, const RowCall& cal
   const int64_t slab_rows = std::max<int64_t>(std::sqrt(rows.count) / 2, 16);
   const int64_t count = ceil_div(rows.count, slab_rows);
   // A result that takes the place of an input has to wait until the sums have read that.
-  const bool is_in_place = out == rows.x.starts.data || out == rows.other.starts.data;
+  const RowArray out = rows.out;
+  const bool is_in_place =
+      out.starts.data == rows.x.starts.data || out.starts.data == rows.other.starts.data;
   extras.finished = finished.data();
-  if (is_in_place) plan.rows.out.starts.data = nullptr;
+  if (is_in_place) plan.rows.out = {};  // With no strides, every row's address is null.
   launch_rows<V, S>(queue, op, plan, extras);
   with_slabs<T>(queue, call, count, [&](SlabSums<T> slabs) {
     queue.launch(
@@ -168,7 +169,7 @@ void launch_with_place_sums(const Queue& queue, const Op& op, const RowCall& cal
         grid_for(count * rows.length / (is_aligned ? kPackWidth<S> : 1)), op, rows, finished.data(),
         slab_rows, slabs);
   });
-  plan.rows.out.starts.data = out;
+  plan.rows.out = out;
   if (is_in_place) launch_rows<V, S>(queue, op, plan, extras);
 }
 
