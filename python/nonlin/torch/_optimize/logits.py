@@ -193,7 +193,8 @@ def _fused(
     """cross_entropy, if it is of unread logits and their rows' labels."""
     if not isinstance(input, DeferredLogits) or is_computed(input):
         return None
-    form, product = input._form, input._form.product
+    logits = input
+    form, product = logits._form, logits._form.product
     x, device = product.x, product.x.device
     rows = x.shape[:-1].numel()
     if (
