@@ -54,9 +54,8 @@ class GatedMlp(Replacement):
             return None
         if not probe.still_has(module, self.skipped):
             return None
-        for part in self.skipped.values():
-            if isinstance(part, nn.Module) and ("forward" in vars(part) or private.has_hooks(part)):
-                return None
+        if any(isinstance(part, nn.Module) and _is_patched(part) for part in self.skipped.values()):
+            return None
         return self.compute(module, x)
 
     def compute(self, module: nn.Module, x: Tensor, *, is_probe: bool = False) -> Tensor:
@@ -87,12 +86,12 @@ class GatedMlp(Replacement):
         return f"gated MLP with {self.activation}"
 
 
+def _is_patched(module: nn.Module) -> bool:
+    return "forward" in vars(module) or private.has_hooks(module)
+
+
 def _is_plain_linear(module: nn.Module) -> bool:
-    return (
-        type(module) is nn.Linear
-        and "forward" not in vars(module)
-        and not private.has_hooks(module)
-    )
+    return type(module) is nn.Linear and not _is_patched(module)
 
 
 def _is_float(weight: object) -> bool:
