@@ -159,8 +159,10 @@ struct SingleRow {
   template <class Value>
   NL_INLINE void fill(T* out, Value value) const {
     T* start = out + row * tile.stride;
+    // A long row's last block can be shorter than the way to an aligned address.
+    const int64_t head = -uintptr_t(start) % sizeof(R) / sizeof(T);
     int64_t at = 0;
-    for (int64_t ragged = -uintptr_t(start) % sizeof(R) / sizeof(T);; ragged = tile.length - at) {
+    for (int64_t ragged = head < tile.length ? head : tile.length;; ragged = tile.length - at) {
       auto end = spot(Position<true>{at, ragged});
       if (ragged > 0) end.store(out, value(end));
       if ((at += ragged) == tile.length) return;

@@ -116,3 +116,14 @@ def test_the_loss_of_a_single_class():
     )
     for result in (losses, gradient[:, 0]):
         np.testing.assert_array_equal(result, [0] * 99 + [np.nan])
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("extra", [1, 2, 7])
+def test_a_last_block_shorter_than_the_way_to_an_aligned_address(extra, threads, isa):
+    nl.set_num_threads(threads)
+    x = normal((8, 131_072 + extra), np.float32)
+    scaled = 0.5 * x.astype(np.float64)
+    expected = scaled - np.log(np.exp(scaled).sum(1, keepdims=True))
+    np.testing.assert_allclose(nl.log_softmax(x, scale=0.5), expected, rtol=1e-6)
+    np.testing.assert_allclose(nl.log_softmax(x, scale=0.5, out=x), expected, rtol=1e-6)
