@@ -6,6 +6,7 @@ option(NONLIN_SIMULATION "With the tests, run the CUDA kernels on the host" OFF)
 option(NONLIN_TESTS "Build the C++ tests" OFF)
 option(NONLIN_SANITIZE "Check addresses and undefined behaviour, for the C++ tests" OFF)
 option(NONLIN_WERROR "Treat warnings as errors" OFF)
+set(NONLIN_ISAS "avx512,avx2,neon" CACHE STRING "The instruction sets to compile beside portable")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -13,6 +14,12 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
+endif()
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
@@ -51,8 +58,28 @@ add_library(nonlin_cpu STATIC
 target_link_libraries(nonlin_cpu PUBLIC nonlin_options PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 target_compile_options(nonlin_cpu PUBLIC $<$<BOOL:${NONLIN_SANITIZE}>:-fsanitize=undefined>)
 
+# A translation unit for each function over rows, which includes only the header of its struct.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cpp/ops/rows/list.h)
+file(READ cpp/ops/rows/list.h row_ops)
+file(GLOB row_headers cpp/ops/rows/*.h)
+foreach(header IN LISTS row_headers)
+  file(READ ${header} text)
+  string(REGEX MATCHALL "\n(struct|using) [A-Za-z]+" types "${text}")
+  list(TRANSFORM types REPLACE "\n[a-z]+ " "")
+  cmake_path(GET header FILENAME name)
+  foreach(op IN LISTS types)
+    if(row_ops MATCHES ", ${op}\\)")
+      configure_file(cpp/cpu/kernels/row_op.cpp.in rows/${op}.cpp)
+      list(APPEND row_sources ${PROJECT_BINARY_DIR}/rows/${op}.cpp)
+    endif()
+  endforeach()
+endforeach()
+
 # Compiles the kernels for one instruction set. The other arguments are its compiler flags.
 function(nonlin_add_isa isa)
+  if(NOT "portable,${NONLIN_ISAS}" MATCHES ${isa})
+    return()
+  endif()
   string(TOUPPER ${isa} macro)
   add_library(nonlin_${isa} OBJECT
     cpp/cpu/kernels/bilinear.cpp
@@ -60,13 +87,14 @@ function(nonlin_add_isa isa)
     cpp/cpu/kernels/elementwise.cpp
     cpp/cpu/kernels/lrn.cpp
     cpp/cpu/kernels/products.cpp
-    cpp/cpu/kernels/rows.cpp
     cpp/cpu/kernels/table.cpp
-    cpp/cpu/kernels/transpose.cpp)
+    cpp/cpu/kernels/transpose.cpp
+    ${row_sources})
   target_compile_definitions(nonlin_${isa} PRIVATE NL_TARGET_${macro})
   target_compile_options(nonlin_${isa} PRIVATE ${ARGN})
   target_link_libraries(nonlin_${isa} PRIVATE nonlin_options)
   target_sources(nonlin_cpu PRIVATE $<TARGET_OBJECTS:nonlin_${isa}>)
+  set_property(SOURCE cpp/cpu/runtime/isa.cpp APPEND PROPERTY COMPILE_DEFINITIONS NL_HAS_${macro})
 endfunction()
 
 nonlin_add_isa(portable)

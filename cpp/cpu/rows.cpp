@@ -7,6 +7,7 @@
 #include "cpu/backend.h"
 #include "cpu/runtime/float_mode.h"
 #include "cpu/runtime/isa.h"
+#include "ops/rows/list.h"
 
 namespace nonlin::cpu {
 namespace {
@@ -16,7 +17,7 @@ class RowRun {
  public:
   explicit RowRun(const RowCall& call)
       : call_(call),
-        kernel_(selected_kernels().rows.of<T>().ops[call.op]),
+        kernel_(selected_kernels().rows[call.op]->of<T>()),
         layout_(call.x, call.row_rank, kernel_.traits.is_local),
         is_reduced_(call.reduction != Reduction::none),
         weights_(call.weights ? 1 : 0, layout_.length),

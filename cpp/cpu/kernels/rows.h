@@ -3,8 +3,9 @@
 #pragma once
 
 #include <cstdint>
+#include <tuple>
 
-#include "ops/rows/list.h"
+#include "ops/rows/protocol.h"
 
 namespace nonlin::cpu {
 
@@ -75,9 +76,14 @@ struct RowKernel {
   bool overlaps;
 };
 
-template <class T>
 struct RowKernels {
-  RowKernel<T> ops[kRowOpCount];
+  RowKernel<float> float32;
+  RowKernel<double> float64;
+
+  template <class T>
+  const RowKernel<T>& of() const {
+    return std::get<const RowKernel<T>&>(std::tie(float32, float64));
+  }
 };
 
 }  // namespace nonlin::cpu

@@ -1,13 +1,11 @@
 #include "cpu/kernels/table.h"
 
-#include "simd/registers.h"
+#include "ops/rows/list.h"
 
 namespace nonlin::NL_ISA {
 
 extern const cpu::ElementwiseKernels elementwise_kernels;
 extern const cpu::Conversions conversions;
-extern const cpu::RowKernels<float> rows_float32;
-extern const cpu::RowKernels<double> rows_float64;
 extern const cpu::LrnKernels<float> lrn_float32;
 extern const cpu::LrnKernels<double> lrn_float64;
 extern const cpu::BilinearKernels<float> bilinear_float32;
@@ -17,10 +15,15 @@ extern const cpu::ProductKernels<double> products_float64;
 extern const cpu::TransposeKernels<float> transpose_float32;
 extern const cpu::TransposeKernels<double> transpose_float64;
 
+#define NL_DECLARE(name, Op) extern const cpu::RowKernels k##Op##Kernels;
+NL_FOR_EACH_ROW_OP(NL_DECLARE)
+#define NL_ADDRESS(name, Op) &k##Op##Kernels,
+constexpr const cpu::RowKernels* kRows[] = {NL_FOR_EACH_ROW_OP(NL_ADDRESS)};
+
 extern constinit const cpu::Kernels kernels = {
     .elementwise = elementwise_kernels,
     .conversions = conversions,
-    .rows = {rows_float32, rows_float64},
+    .rows = kRows,
     .lrn = {lrn_float32, lrn_float64},
     .bilinear = {bilinear_float32, bilinear_float64},
     .products = {products_float32, products_float64},

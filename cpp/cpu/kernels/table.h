@@ -32,7 +32,8 @@ struct ForBothTypes {
 struct Kernels {
   const ElementwiseKernels& elementwise;
   const Conversions& conversions;
-  ForBothTypes<RowKernels> rows;
+  /// In the order of ops/rows/list.h.
+  const RowKernels* const* rows;
   ForBothTypes<LrnKernels> lrn;
   ForBothTypes<BilinearKernels> bilinear;
   ForBothTypes<ProductKernels> products;

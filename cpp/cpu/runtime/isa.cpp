@@ -23,17 +23,22 @@ struct Isa {
 
 std::vector<Isa> detect() {
   std::vector<Isa> isas;
-#if defined(__x86_64__)
+#ifdef __x86_64__
   __builtin_cpu_init();
+#endif
+#ifdef NL_HAS_AVX512
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+    isas.push_back({"avx512", &avx512::kernels});
+  }
+#endif
+#ifdef NL_HAS_AVX2
   // Every CPU with AVX2 and FMA has F16C too.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-      isas.push_back({"avx512", &avx512::kernels});
-    }
     isas.push_back({"avx2", &avx2::kernels});
   }
-#elif defined(__aarch64__)
+#endif
+#ifdef NL_HAS_NEON
   isas.push_back({"neon", &neon::kernels});
 #endif
   isas.push_back({"portable", &portable::kernels});

@@ -1,6 +1,6 @@
 // Makes the struct of a row op into the three stages of pipeline.h: the maximum, the sums and the
-// result.
-#include "cpu/kernels/rows.h"
+// result. The build gives each op a translation unit of its own, which calls row_kernels().
+#pragma once
 
 #include "cpu/kernels/frames.h"
 #include "cpu/kernels/pipeline.h"
@@ -237,13 +237,10 @@ struct RowStages {
   }
 };
 
-#define NL_ROW_KERNEL(name, Op) RowStages<Op, T>::kernel(),
-template <class T>
-constexpr RowKernels<T> kKernels = {{NL_FOR_EACH_ROW_OP(NL_ROW_KERNEL)}};
+template <template <class> class Function>
+constexpr RowKernels row_kernels() {
+  return {RowStages<Function, float>::kernel(), RowStages<Function, double>::kernel()};
+}
 
 }  // namespace
-
-extern constinit const cpu::RowKernels<float> rows_float32 = kKernels<float>;
-extern constinit const cpu::RowKernels<double> rows_float64 = kKernels<double>;
-
 }  // namespace nonlin::NL_ISA
