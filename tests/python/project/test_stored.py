@@ -43,6 +43,9 @@ def test_objects_come_back_whole(release):
         fresh = getattr(nl, name).backward(1.0, [2.0], [3.0])
         assert type(stored) is type(fresh)
         assert stored[0] == pytest.approx(fresh[0])
+    if "linear gradients" in loaded:
+        fresh = nl.linear_cross_entropy.backward(1.0, [[0.0]], [[1.0], [3.0]], [0])
+        assert (type(loaded["linear gradients"]), loaded["linear gradients"].x) == (type(fresh), 1)
     step(np.ones(1))
     assert type(loaded["stats"]) is type(step.stats())
     assert loaded["stats"]._asdict() == dict(ops=2, kernels=1, peak_bytes=0, unplanned_bytes=64)
@@ -62,25 +65,49 @@ def test_a_swapped_model_loads_and_trains(release):
     assert_computes_as_expected(model, release, "model")
 
 
+def every(name):
+    files = [file for release in RELEASES for file in release.glob(name)]
+    return pytest.mark.parametrize("file", files, ids=lambda file: file.parent.name)
+
+
+@needs_torch("2.13", "an older PyTorch has no linear_cross_entropy")
+@every("layers.pt")
+def test_the_modules_that_swap_leaves_load_and_train(file):
+    body, binary, fused, newest = torch.load(file, weights_only=False)
+    assert all(value is eval(name, {"nt": nt}) for name, value in newest.items())
+    assert {type(module).__module__ for module in (*body[1:], binary, fused)} == {"nonlin.torch"}
+
+    def model(x):
+        h = body(x) * 9
+        losses = binary(h, torch.full_like(h, 0.25)) + fused(h, torch.tensor([4, 0]))
+        return losses + h.logsumexp(1)
+
+    assert_computes_as_expected(model, file.parent, "layers")
+
+
 @pytest.mark.heavy
-@pytest.mark.parametrize(
-    "file", [f for r in RELEASES for f in r.glob("optimized.pt")], ids=lambda f: f.parent.name
-)
+@every("optimized.pt")
 def test_an_optimized_model_loads(file):
     pytest.importorskip("transformers")
     from small_models import kernels_at_every_size
 
     stored = torch.load(file, weights_only=False)
     with kernels_at_every_size():
-        torch.testing.assert_close(stored["model"](stored["x"]), stored["expected"])
-    assert nt.unswap(stored["model"]) == 5
+        y = stored["model"](stored["x"])
+        torch.testing.assert_close(y, stored["expected"])
+        if "gradient" in stored:
+            (gradient,) = torch.autograd.grad(y.square().sum(), stored["x"])
+            torch.testing.assert_close(gradient, stored["gradient"], rtol=1e-4, atol=1e-5)
+            assert "gated MLP with swish" in str(stored["report"])
+    assert nt.unswap(stored["model"]) == stored.get("count", 5)
 
 
 @needs_torch("2.13", "an older PyTorch cannot read the archive")
-def test_an_exported_program_loads_and_trains(release):
-    program = torch.export.load(release / "program.pt2")
+@every("*.pt2")
+def test_an_exported_program_loads_and_trains(file):
+    program = torch.export.load(file)
     assert sum("nonlin" in str(node.target) for node in program.graph.nodes) >= 10
-    assert_computes_as_expected(program.module(), release, "program")
+    assert_computes_as_expected(program.module(), file.parent, file.stem)
 
 
 @pytest.mark.heavy

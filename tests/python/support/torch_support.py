@@ -46,6 +46,11 @@ def _linear_loss(method, **options):
     return call
 
 
+def _loss_and_gradients(*arrays, **options):
+    loss, gradients = nl.linear_cross_entropy.value_and_grad(*arrays, reduction="sum", **options)
+    return loss, *gradients
+
+
 def _listed(function):
     def call(*arrays):
         results = function(*arrays)
@@ -90,6 +95,7 @@ CALLS = {
             _linear_loss(nl.linear_cross_entropy.backward),
             [(3,), (), (4, 2), (3, 2)],
         ),
+        "linear value_and_grad": (_linear_loss(_loss_and_gradients), [(3,), (4, 2), (3, 2)]),
         "lrn": (lambda x: nl.lrn(x, 4, 0.5), [(2, 5)]),
         "lrn, too wide": (lambda x: nl.lrn(x, 9, 2, axis=0, pad_before=7), [(3, 2)]),
         "lrn within": (lambda x: nl.lrn(x, 2, 0.5, 0.6, 2, mode="within"), [(1, 2, 2, 3)]),
@@ -128,6 +134,7 @@ CALLS = {
             ),
             [(2, 3)] * 2,
         ),
+        "binary loss.backward": (nl.sigmoid_cross_entropy.backward, [(), (2, 3), (2, 3)]),
         "binary losses": (
             lambda x, p: nl.sigmoid_cross_entropy.value_and_grad(x, p, reduction="none"),
             [(2, 3)] * 2,
