@@ -95,7 +95,7 @@ CALLS = {
             _linear_loss(nl.linear_cross_entropy.backward),
             [(3,), (), (4, 2), (3, 2)],
         ),
-        "linear value_and_grad": (_linear_loss(_loss_and_gradients), [(3,), (4, 2), (3, 2)]),
+        "linear loss.value_and_grad": (_linear_loss(_loss_and_gradients), [(3,), (4, 2), (3, 2)]),
         "lrn": (lambda x: nl.lrn(x, 4, 0.5), [(2, 5)]),
         "lrn, too wide": (lambda x: nl.lrn(x, 9, 2, axis=0, pad_before=7), [(3, 2)]),
         "lrn within": (lambda x: nl.lrn(x, 2, 0.5, 0.6, 2, mode="within"), [(1, 2, 2, 3)]),
