@@ -29,17 +29,15 @@ inline constexpr double kLowest = -200;
 
 // exponential.h
 
-NL_COARSE(Exp){NL_INLINE V value(V x) const {return exp(x);
-}  // namespace nonlin::cuda::coarse
-NL_INLINE V first(V x) const { return exp(x); }
-}
-;
+NL_COARSE(Exp) {
+  NL_INLINE V value(V x) const { return exp(x); }
+  NL_INLINE V first(V x) const { return exp(x); }
+};
 
-NL_COARSE(Expm1){NL_INLINE V value(V x) const {return expm1(x);
-}
-NL_INLINE V first(V x) const { return exp(x); }
-}
-;
+NL_COARSE(Expm1) {
+  NL_INLINE V value(V x) const { return expm1(x); }
+  NL_INLINE V first(V x) const { return exp(x); }
+};
 
 template <class Op>
 struct CoarseElu : Op {
@@ -128,11 +126,10 @@ NL_COARSE(SoftRelu) {
 
 // logarithmic.h
 
-NL_COARSE(Log){NL_INLINE V value(V x) const {return log_near_one(x - 1, x);
-}
-NL_INLINE V first(V x) const { return scalar::unless_negative(x, any_inverse(abs(x))); }
-}
-;
+NL_COARSE(Log) {
+  NL_INLINE V value(V x) const { return log_near_one(x - 1, x); }
+  NL_INLINE V first(V x) const { return scalar::unless_negative(x, any_inverse(abs(x))); }
+};
 
 NL_COARSE(Log1p) {
   static constexpr bool handles_nan = true, first_handles_nan = true;
@@ -161,20 +158,18 @@ NL_COARSE(Log1mexp) {
 
 // sigmoidal.h
 
-NL_COARSE(Sigmoid){NL_INLINE V value(V x) const {return sigmoid(x);
-}
-NL_INLINE V first(V x) const { return Logistic(x).root_of_slope() * Logistic(x).root_of_slope(); }
-}
-;
+NL_COARSE(Sigmoid) {
+  NL_INLINE V value(V x) const { return sigmoid(x); }
+  NL_INLINE V first(V x) const { return Logistic(x).root_of_slope() * Logistic(x).root_of_slope(); }
+};
 
-NL_COARSE(Tanh){NL_INLINE V value(V x) const {return tanh(x);
-}
-NL_INLINE V first(V x) const {
-  V sech = 2 * Logistic(x + x).root_of_slope();
-  return sech * sech;
-}
-}
-;
+NL_COARSE(Tanh) {
+  NL_INLINE V value(V x) const { return tanh(x); }
+  NL_INLINE V first(V x) const {
+    V sech = 2 * Logistic(x + x).root_of_slope();
+    return sech * sech;
+  }
+};
 
 NL_COARSE(ScaledTanh) {
   static constexpr bool handles_nan = true, first_handles_nan = true;
@@ -299,30 +294,26 @@ struct Coarse<scalar::GatedUnit<V, Activation>>
 
 // powers.h
 
-NL_COARSE(Sqrt){NL_INLINE V value(V x) const {return root(x);
-}
-NL_INLINE V first(V x) const { return 0.5 * inverse_root(x + 0); }
-NL_INLINE V first_from_y(V y) const { return any_inverse(fma(y, 2, 0)); }
-}
-;
+NL_COARSE(Sqrt) {
+  NL_INLINE V value(V x) const { return root(x); }
+  NL_INLINE V first(V x) const { return 0.5 * inverse_root(x + 0); }
+  NL_INLINE V first_from_y(V y) const { return any_inverse(fma(y, 2, 0)); }
+};
 
-NL_COARSE(Rsqrt){NL_INLINE V value(V x) const {return inverse_root(x);
-}
-NL_INLINE V first(V x) const { return first_from_y(inverse_root(x)); }
-}
-;
+NL_COARSE(Rsqrt) {
+  NL_INLINE V value(V x) const { return inverse_root(x); }
+  NL_INLINE V first(V x) const { return first_from_y(inverse_root(x)); }
+};
 
-NL_COARSE(Reciprocal){NL_INLINE V value(V x) const {return any_inverse(x);
-}
-NL_INLINE V first(V x) const { return first_from_y(any_inverse(x)); }
-}
-;
+NL_COARSE(Reciprocal) {
+  NL_INLINE V value(V x) const { return any_inverse(x); }
+  NL_INLINE V first(V x) const { return first_from_y(any_inverse(x)); }
+};
 
-NL_COARSE(PowHalf){NL_INLINE V value(V x) const {return root(base(x));
-}
-NL_INLINE V first(V x) const { return 0.5 * inverse_root(base(x)); }
-}
-;
+NL_COARSE(PowHalf) {
+  NL_INLINE V value(V x) const { return root(base(x)); }
+  NL_INLINE V first(V x) const { return 0.5 * inverse_root(base(x)); }
+};
 
 /// a x^p.
 struct Monomial {
