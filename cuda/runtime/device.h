@@ -32,26 +32,30 @@ class DeviceScope {
   bool has_changed_;
 };
 
-/// For a destructor. If this fails, the device has failed or the process is ending.
-template <class Release>
-void release_on(int device, Release release) noexcept {
-  try {
-    const DeviceScope scope(device);
-    forget(release());
-  } catch (const std::exception&) {
-  }
-}
-
-/// Lets this thread set something up, though it or another is capturing a stream.
+/// Lets this thread set something up or release it, though it or another is capturing a stream.
 class SetupScope {
  public:
-  SetupScope() { check(cudaThreadExchangeStreamCaptureMode(&mode_), "relax the capture mode"); }
+  SetupScope() { forget(cudaThreadExchangeStreamCaptureMode(&mode_)); }
   SetupScope(const SetupScope&) = delete;
   ~SetupScope() { forget(cudaThreadExchangeStreamCaptureMode(&mode_)); }
 
  private:
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
+
+/// For a destructor, which Python's collector may run in the middle of anyone's capture. Returns
+/// whether it has worked.
+template <class Release>
+bool release_on(int device, Release release) noexcept {
+  try {
+    const DeviceScope scope(device);
+    const SetupScope beside_a_capture;
+    const cudaError_t status = release();
+    return forget(status), status == cudaSuccess;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
 
 /// Our own pool, which keeps what is freed. The default one, which other libraries share, gives its
 /// memory back at every synchronization.

@@ -1,8 +1,10 @@
 #include "cuda/runtime/memory.h"
 
+#include <chrono>
 #include <map>
 #include <mutex>
 #include <shared_mutex>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -11,8 +13,13 @@
 namespace nonlin::cuda {
 namespace {
 
+struct Block {
+  void* data;
+  size_t size;
+};
+
 struct SetAside {
-  std::vector<void*> blocks;
+  std::vector<Block> blocks;
   size_t bytes = 0;
 };
 
@@ -21,6 +28,25 @@ auto& set_aside = *new std::map<int, SetAside>;
 std::mutex set_aside_mutex;
 /// A capture holds its share of this, and a wait for a device all of it.
 std::shared_mutex no_waiting;
+
+/// Whether a blocking stream is being captured, which any use of the legacy stream would ruin.
+bool is_legacy_stream_barred() {
+  cudaStreamCaptureStatus unused;
+  const cudaError_t status = cudaStreamIsCapturing(cudaStreamLegacy, &unused);
+  return forget(status), status == cudaErrorStreamCaptureImplicit;
+}
+
+/// Sets it aside if it may still be in use, or if it cannot be freed now.
+void release(int device, Block block, bool may_be_in_use) {
+  const auto free = [&] {
+    return is_legacy_stream_barred() ? cudaErrorStreamCaptureImplicit
+                                     : cudaFreeAsync(block.data, cudaStreamLegacy);
+  };
+  if (!may_be_in_use && release_on(device, free)) return;
+  const std::lock_guard lock(set_aside_mutex);
+  set_aside[device].blocks.push_back(block);
+  set_aside[device].bytes += block.size;
+}
 
 /// Frees what is set aside, if that is `least` bytes or more. Returns whether it has waited.
 bool reclaim(int device, size_t least) {
@@ -31,8 +57,9 @@ bool reclaim(int device, size_t least) {
   const SetAside taken = std::exchange(set_aside[device], {});
   lock.unlock();
   const DeviceScope scope(device);
-  check(cudaDeviceSynchronize(), "wait for the GPU");
-  for (void* data : taken.blocks) check(cudaFreeAsync(data, cudaStreamLegacy), "free GPU memory");
+  const cudaError_t status = cudaDeviceSynchronize();
+  for (const Block& block : taken.blocks) release(device, block, status != cudaSuccess);
+  check(status, "wait for the GPU");
   return true;
 }
 
@@ -53,14 +80,7 @@ Memory::Memory(int device, size_t size)
     : device_(device), size_(size), data_(allocate(device, size)) {}
 
 Memory::~Memory() {
-  if (!data_) return;
-  if (!is_shared_) {
-    release_on(device_, [&] { return cudaFreeAsync(data_, cudaStreamLegacy); });
-    return;
-  }
-  const std::lock_guard lock(set_aside_mutex);
-  set_aside[device_].blocks.push_back(data_);
-  set_aside[device_].bytes += size_;
+  if (data_) release(device_, {data_, size_}, is_shared_);
 }
 
 void empty_cache() {
@@ -69,6 +89,8 @@ void empty_cache() {
     // A pool gives back only what it has seen freed, and a free is queued like a kernel.
     if (reclaim(device, 0)) check(cudaStreamSynchronize(cudaStreamLegacy), "wait for the GPU");
     check(cudaMemPoolTrimTo(memory_pool(device), 0), "trim a memory pool");
+    // What is allocated during a capture belongs to the graph, and not to the pool.
+    check(cudaDeviceGraphMemTrim(device), "trim the memory of graphs");
   }
 }
 
@@ -79,25 +101,30 @@ Milestone::Milestone(int device) : device_(device) {
   const DeviceScope scope(device);
   check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming | cudaEventBlockingSync),
         "make an event");
-  const cudaError_t status = cudaEventRecord(event_, cudaStreamLegacy);
-  if (status != cudaSuccess) forget(cudaEventDestroy(event_));
-  check(status, "record an event");
 }
 
 Milestone::~Milestone() {
   release_on(device_, [&] { return cudaEventDestroy(event_); });
 }
 
-bool Milestone::is_reached() const {
+bool Milestone::record() {
+  if (is_recorded_ || is_legacy_stream_barred()) return is_recorded_;
+  check(cudaEventRecord(event_, cudaStreamLegacy), "record an event");
+  return is_recorded_ = true;
+}
+
+bool Milestone::is_reached() {
   const DeviceScope scope(device_);
+  if (!record()) return false;
   const SetupScope beside_a_capture;
   const cudaError_t status = cudaEventQuery(event_);
   if (status == cudaErrorNotReady) return forget(status), false;
   return check(status, "ask for an event"), true;
 }
 
-void Milestone::wait() const {
+void Milestone::wait() {
   const DeviceScope scope(device_);
+  while (!record()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
   const SetupScope beside_a_capture;
   check(cudaEventSynchronize(event_), "wait for an event");
 }

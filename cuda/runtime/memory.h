@@ -9,7 +9,8 @@
 namespace nonlin::cuda {
 
 /// Freed memory that another stream may still use is set aside, since only waiting for the whole
-/// device makes it safe. An allocation waits once there is this much, or when memory runs out.
+/// device makes it safe. So is what cannot be freed during another library's capture. An allocation
+/// waits once there is this much, or when memory runs out.
 inline constexpr size_t kMostSetAside = size_t{1} << 30;
 
 class Memory {
@@ -30,7 +31,7 @@ class Memory {
   std::atomic<bool> is_shared_ = false;
 };
 
-/// Waits for the devices that have a pool, and gives back all that those keep.
+/// Waits for the devices that have a pool, and gives back all that they keep for it and for graphs.
 void empty_cache();
 
 /// Waiting for a device would ruin a capture, so while one of these lives, nothing here does.
@@ -41,19 +42,23 @@ class NoWaitScope {
   ~NoWaitScope();
 };
 
-/// The end of what has been queued so far.
+/// The end of what has been queued when it is first asked, or later if a capture bars the stream.
 class Milestone {
  public:
   explicit Milestone(int device);
   Milestone(const Milestone&) = delete;
   ~Milestone();
 
-  bool is_reached() const;
-  void wait() const;
+  bool is_reached();
+  void wait();
 
  private:
+  /// Does it once, as soon as that is allowed. Returns whether it is done.
+  bool record();
+
   const int device_;
   cudaEvent_t event_;
+  bool is_recorded_ = false;
 };
 
 /// The host's memory is done with when these return.

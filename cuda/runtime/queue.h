@@ -54,7 +54,9 @@ class Queue {
   }
 
   void free(void* data) const noexcept {
-    if (data) allocator_ ? allocator_->free(data) : forget(cudaFreeAsync(data, stream_));
+    if (!data) return;
+    if (allocator_) return allocator_->free(data);
+    release_on(device_, [&] { return cudaFreeAsync(data, stream_); });
   }
 
   void fill_with_zeros(void* data, size_t bytes) const {

@@ -35,7 +35,7 @@ class Memory:
 
 @final
 class Milestone:
-    """The end of what has been queued on the legacy default stream so far."""
+    """The end of what has been queued on the legacy default stream when it is first asked."""
 
     def __init__(self, device: int, /) -> None: ...
     def is_reached(self) -> bool: ...

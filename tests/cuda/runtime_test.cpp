@@ -1,4 +1,5 @@
 // Devices, streams, memory and graphs.
+#include <optional>
 #include <thread>
 
 #include "cuda/graph.h"
@@ -103,6 +104,58 @@ TEST(GpuRuntime, SharedMemoryIsSetAsideUntilAnAllocationCanWaitForIt) {
 TEST(GpuRuntime, WhatIsSetAsideIsFreedBeforeMemoryRunsOut) {
   cuda::Memory(1, 8).share();
   EXPECT_NO_THROW(cuda::Memory(1, size_t{16} << 30));
+}
+
+/// Whether another library's capture, in the global mode, is still good after that.
+bool survives_a_capture(unsigned stream_flags, const std::function<void()>& meanwhile) {
+  cudaStream_t theirs;
+  cudaGraph_t graph = nullptr;
+  cudaStreamCreateWithFlags(&theirs, stream_flags);
+  cudaStreamBeginCapture(theirs, cudaStreamCaptureModeGlobal);
+  meanwhile();
+  const cudaError_t status = cudaStreamEndCapture(theirs, &graph);
+  cudaGraphDestroy(graph);
+  return status == cudaSuccess;
+}
+
+// PyTorch's streams do not block, and CuPy's do.
+TEST(GpuRuntime, WhatDiesDuringAnotherLibrarysCaptureNeitherLeaksNorSpoilsIt) {
+  for (unsigned flags : {cudaStreamNonBlocking, cudaStreamDefault}) {
+    std::optional<cuda::Memory> memory(std::in_place, 1, 8);
+    std::optional<cuda::Graph> graph(std::in_place, 1, [](cudaStream_t) {});
+    std::optional<cuda::Milestone> milestone;
+    const cuda::Queue queue(1, stream(77));
+    void* scratch = queue.allocate(8);
+    EXPECT_TRUE(survives_a_capture(flags, [&] { memory.reset(); }));
+    EXPECT_TRUE(survives_a_capture(flags, [&] { graph.reset(); }));
+    EXPECT_TRUE(survives_a_capture(flags, [&] { queue.free(scratch); }));
+    EXPECT_EQ(simulation::bytes_in_use(), flags == cudaStreamDefault ? 8u : 0u);
+    EXPECT_TRUE(survives_a_capture(flags, [&] {
+      EXPECT_NO_THROW(EXPECT_EQ(milestone.emplace(1).is_reached(), flags != cudaStreamDefault));
+    }));
+    milestone.value().wait();
+    EXPECT_TRUE(milestone->is_reached());
+    cuda::empty_cache();
+    EXPECT_EQ(simulation::bytes_in_use(), 0u);
+  }
+}
+
+TEST(GpuRuntime, AWaitThatFailsLosesNoMemory) {
+  cuda::Memory(0, 8).share();
+  survives_a_capture(cudaStreamNonBlocking,
+                     [] { EXPECT_THROW(cuda::empty_cache(), BackendError); });
+  cuda::empty_cache();
+  EXPECT_EQ(simulation::bytes_in_use(), 0u);
+}
+
+TEST(GpuRuntime, TheScratchOfGraphsIsGivenBackToo) {
+  cuda::empty_cache();
+  cuda::Graph(1, [](cudaStream_t on) {
+    cuda::Scratch<char>(cuda::Queue(1, on), 1 << 20);
+  }).launch();
+  EXPECT_EQ(simulation::graph_bytes(1), 1u << 20);
+  cuda::empty_cache();
+  EXPECT_EQ(simulation::graph_bytes(1), 0u);
 }
 
 TEST(GpuRuntime, ThePoolIsTrimmedAfterTheQueuedFrees) {

@@ -17,6 +17,8 @@ struct CUevent_st {
 struct CUgraph_st {
   std::vector<std::function<void()>> work;
   std::vector<std::shared_ptr<void>> memory;
+  cudaStreamCaptureMode mode;
+  size_t bytes = 0;
   int unfreed = 0;
   bool is_invalid = false;
 };
@@ -38,6 +40,8 @@ struct State {
   std::map<void*, Allocation> allocations;
   std::map<cudaStream_t, CUgraph_st> captures;
   size_t bytes = 0, base_bytes = 0, peak_bytes = 0;
+  size_t graph_bytes[kDevices] = {};
+  std::set<cudaStream_t> blocking;
   std::set<int> contexts;
   bool is_busy = false, runs_work = true;
   std::condition_variable idle;
@@ -48,6 +52,7 @@ struct State {
 State& state = *new State;
 thread_local int device = 0;
 thread_local bool has_context = false;
+thread_local cudaStreamCaptureMode own_mode = cudaStreamCaptureModeGlobal;
 thread_local std::string launch_failure;
 
 int get_context(void** context) {
@@ -72,6 +77,36 @@ CUgraph_st* capture_of(cudaStream_t stream) {
 cudaError_t spoil(CUgraph_st& capture) {
   capture.is_invalid = true;
   return cudaErrorStreamCaptureUnsupported;
+}
+
+/// For what CUDA calls potentially unsafe, which only a relaxed thread may do beside a global
+/// capture.
+cudaError_t unsafe_call() {
+  cudaError_t status = cudaSuccess;
+  for (auto& [stream, capture] : state.captures) {
+    if (own_mode == cudaStreamCaptureModeGlobal && capture.mode == own_mode)
+      status = spoil(capture);
+  }
+  return status;
+}
+
+/// The capture that this stream would have to wait for.
+CUgraph_st* capture_blocking(cudaStream_t stream) {
+  for (auto& [other, capture] : state.captures) {
+    if (stream == cudaStreamLegacy && state.blocking.contains(other)) return &capture;
+  }
+  return nullptr;
+}
+
+cudaError_t use_of(cudaStream_t stream) {
+  CUgraph_st* capture = capture_blocking(stream);
+  return capture ? (spoil(*capture), cudaErrorStreamCaptureImplicit) : cudaSuccess;
+}
+
+/// To allocate or free is unsafe unless it is captured itself.
+cudaError_t memory_call(cudaStream_t stream) {
+  if (const cudaError_t status = use_of(stream)) return status;
+  return capture_of(stream) ? cudaSuccess : unsafe_call();
 }
 
 cudaError_t status_of(cudaStream_t stream, std::function<void()> work) {
@@ -107,6 +142,8 @@ void set_runs_work(bool runs) { state.runs_work = runs; }
 
 size_t bytes_in_use() { return state.bytes; }
 
+size_t graph_bytes(int of) { return state.graph_bytes[of]; }
+
 size_t take_peak_bytes() {
   const std::lock_guard lock(state.mutex);
   return std::exchange(state.peak_bytes, state.bytes) -
@@ -116,9 +153,8 @@ size_t take_peak_bytes() {
 void enqueue(cudaStream_t stream, std::function<void()> work) {
   const std::lock_guard lock(state.mutex);
   if (CUgraph_st* capture = capture_of(stream)) return capture->work.push_back(std::move(work));
-  if (!state.runs_work) return;
   note("launch", device, stream);
-  work();
+  if (state.runs_work) work();
 }
 
 cudaError_t launch(const cudaLaunchConfig_t& config, void (*body)(void (*)(), const void*),
@@ -149,6 +185,7 @@ const char* cudaGetErrorString(cudaError_t status) {
       return launch_failure.c_str();
     case cudaErrorStreamCaptureUnsupported:
     case cudaErrorStreamCaptureInvalidated:
+    case cudaErrorStreamCaptureImplicit:
       return "operation not permitted when stream is capturing";
     default:
       return "invalid argument";
@@ -185,6 +222,8 @@ cudaError_t cudaDeviceSynchronize() {
   return status;
 }
 
+cudaError_t cudaDeviceGraphMemTrim(int of) { return state.graph_bytes[of] = 0, cudaSuccess; }
+
 cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps* properties) {
   *pool = reinterpret_cast<cudaMemPool_t>(uintptr_t(properties->location.id));
   return cudaSuccess;
@@ -199,15 +238,17 @@ cudaError_t cudaMallocFromPoolAsync(void** data, size_t size, cudaMemPool_t pool
                                     cudaStream_t stream) {
   const std::lock_guard lock(state.mutex);
   if (int(uintptr_t(pool)) != device) return cudaErrorInvalidValue;
+  if (const cudaError_t status = memory_call(stream)) return status;
   if (size > kDeviceBytes - state.bytes || posix_memalign(data, 256, size) != 0) {
     return cudaErrorMemoryAllocation;
   }
-  if (size < kMostFilled) std::memset(*data, 0xff, size);
+  if (state.runs_work && size < kMostFilled) std::memset(*data, 0xff, size);
   const std::shared_ptr<void> owner(*data, std::free);
   state.allocations[*data] = {owner, size};
   state.peak_bytes = std::max(state.peak_bytes, state.bytes += size);
   if (CUgraph_st* capture = capture_of(stream)) {
     capture->memory.push_back(owner);
+    capture->bytes += size;
     ++capture->unfreed;
   }
   return cudaSuccess;
@@ -215,6 +256,7 @@ cudaError_t cudaMallocFromPoolAsync(void** data, size_t size, cudaMemPool_t pool
 
 cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) {
   const std::lock_guard lock(state.mutex);
+  if (const cudaError_t status = memory_call(stream)) return status;
   const auto allocation = state.allocations.extract(data);
   if (!allocation) return cudaErrorInvalidValue;
   state.bytes -= allocation.mapped().size;
@@ -244,9 +286,11 @@ cudaError_t cudaMemcpyPeer(void* to, int, const void* from, int from_device, siz
   return cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToDevice, cudaStreamLegacy);
 }
 
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
   const std::lock_guard lock(state.mutex);
-  return *stream = reinterpret_cast<cudaStream_t>(++state.next_stream), cudaSuccess;
+  *stream = reinterpret_cast<cudaStream_t>(++state.next_stream);
+  if (flags == cudaStreamDefault) state.blocking.insert(*stream);
+  return cudaSuccess;
 }
 cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
 
@@ -265,27 +309,36 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
   return *event = new CUevent_st{}, cudaSuccess;
 }
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  return event->stream = stream, cudaSuccess;
+  const std::lock_guard lock(state.mutex);
+  return event->stream = stream, use_of(stream);
 }
 cudaError_t cudaEventQuery(cudaEvent_t) {
   const std::lock_guard lock(state.mutex);
+  if (const cudaError_t status = unsafe_call()) return status;
   return state.is_busy ? cudaErrorNotReady : cudaSuccess;
 }
 cudaError_t cudaEventSynchronize(cudaEvent_t) {
   std::unique_lock lock(state.mutex);
+  if (const cudaError_t status = unsafe_call()) return status;
   return state.idle.wait(lock, [] { return !state.is_busy; }), cudaSuccess;
 }
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete event, cudaSuccess; }
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
-  thread_local cudaStreamCaptureMode own = cudaStreamCaptureModeGlobal;
-  return std::swap(own, *mode), cudaSuccess;
+  return std::swap(own_mode, *mode), cudaSuccess;
 }
 
-cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
   const std::lock_guard lock(state.mutex);
-  const bool began = stream != cudaStreamLegacy && state.captures.try_emplace(stream).second;
-  return began ? cudaSuccess : cudaErrorStreamCaptureUnsupported;
+  if (stream == cudaStreamLegacy || capture_of(stream)) return cudaErrorStreamCaptureUnsupported;
+  return state.captures[stream].mode = mode, cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  const std::lock_guard lock(state.mutex);
+  if (capture_blocking(stream)) return cudaErrorStreamCaptureImplicit;
+  *status = capture_of(stream) ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
@@ -305,9 +358,14 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   return status_of(stream, [=] {
+    state.graph_bytes[device] = std::max(state.graph_bytes[device], executable->bytes);
     for (const auto& work : executable->work) work();
   });
 }
 
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return delete graph, cudaSuccess; }
-cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) { return cudaGraphDestroy(graph); }
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) {
+  const std::lock_guard lock(state.mutex);
+  const cudaError_t status = unsafe_call();
+  return status ? status : cudaGraphDestroy(graph);
+}

@@ -1,5 +1,6 @@
 // What the tests can ask of the simulated GPUs. There are two, whose memory is the host's. Any
-// integer is a stream, and work is done as it is queued, unless it is being captured.
+// integer is a stream, which blocks only if it was made so. Work is done as it is queued, unless it
+// is being captured.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -19,6 +20,8 @@ using Event = std::tuple<std::string, uintptr_t, uintptr_t>;
 /// What has happened since the last call, or the latest part of it if that is very long.
 std::vector<Event> take_log();
 size_t bytes_in_use();
+/// What a device keeps for the allocations in graphs, from a launch until it is trimmed.
+size_t graph_bytes(int device);
 /// The most that was allocated at once since the last call, beyond what was then.
 size_t take_peak_bytes();
 
@@ -26,7 +29,8 @@ size_t take_peak_bytes();
 std::set<int> take_contexts();
 /// While the GPUs are busy, no event is reached.
 void set_busy(bool is_busy);
-/// Without that, what is queued is dropped, so that the host's own time can be measured.
+/// Without that, what is queued is only logged and new memory is left untouched, so that the
+/// host's own part can be measured at any size.
 void set_runs_work(bool runs);
 
 /// Each thread runs as far as it can before the next one starts, in this order of threads and
