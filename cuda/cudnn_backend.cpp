@@ -13,6 +13,9 @@
 namespace nonlin::cuda {
 namespace {
 
+/// cuDNN does not say how many it takes. This many fit along any axis of a kernel's grid.
+constexpr int64_t kMostLrnImages = 65535;
+
 [[noreturn]] void refuse(const std::string& reason) {
   throw BackendError("cuDNN " + reason + "; use the \"cuda\" backend");
 }
@@ -21,8 +24,8 @@ namespace {
 class Packed {
  public:
   Packed(const Queue& queue, const std::vector<int>& order, const ArrayView& saved,
-         const OptionalView& dy, const ArrayView& out)
-      : dtype(common_type(out, saved, dy)),
+         const OptionalView& dy, const ArrayView& out, DType as)
+      : dtype(as),
         saved_layout_(saved, out.shape, order),
         dy_layout_(dy.value_or(saved), out.shape, order),
         out_layout_(out, out.shape, order),
@@ -34,13 +37,16 @@ class Packed {
   }
 
   const DType dtype;
-  const void* saved() const { return saved_.data(); }
-  const void* dy() const { return dy_ ? dy_->data() : nullptr; }
-  void* out() const { return out_->data(); }
-  int64_t bytes() const { return out_->view().size() * item_size(dtype); }
+  const void* saved(int64_t first = 0) const { return at(saved_, first); }
+  const void* dy(int64_t first = 0) const { return dy_ ? at(*dy_, first) : nullptr; }
+  void* out(int64_t first = 0) const { return at(*out_, first); }
   void commit() const { out_->commit(); }
 
  private:
+  char* at(const Staged& array, int64_t index) const {
+    return array.data<char>() + index * item_size(dtype);
+  }
+
   const Layout saved_layout_, dy_layout_, out_layout_;
   const Input saved_;
   std::optional<Input> dy_;
@@ -144,8 +150,8 @@ class CudnnBackend final : public Backend {
     if (!has_elements(out)) return;
 
     const Queue queue(device_, stream_, allocator_.get());
-    const Cudnn cudnn(queue, common_type(out, *saved, dy), {1, 1, out.size()});
-    const Packed arrays(queue, memory_order(out), *saved, dy, out);
+    const CudnnShape shape{1, 1, out.size()};
+    const Packed arrays(queue, memory_order(out), *saved, dy, out, common_type(out, *saved, dy));
     CudnnActivation derived = activation;
     if (activation.mode == CUDNN_ACTIVATION_CLIPPED_RELU) {
       const double top =
@@ -154,11 +160,12 @@ class CudnnBackend final : public Backend {
     }
     if (is_from_y(pass)) {
       // Where y is enough, it is on the same side of each kink as x, and can stand in for it.
-      cudnn.backward(derived, arrays.saved(), arrays.dy(), arrays.saved(), arrays.out());
-      arrays.commit();
+      Cudnn(queue, arrays.dtype, shape)
+          .backward(derived, arrays.saved(), arrays.dy(), arrays.saved(), arrays.out());
     } else {
-      run_from_x(queue, cudnn, activation, derived, arrays);
+      run_from_x(queue, activation, derived, arrays, shape);
     }
+    arrays.commit();
     if (op.params.flush_below != 0) {
       const Link flush{{{op_index("identity"), op.params}, Pass::forward}, {out}, out};
       cuda::elementwise(queue, {&flush, 1});
@@ -179,9 +186,10 @@ class CudnnBackend final : public Backend {
     std::vector<int> order = memory_order(*call.out);
     if (!shape_around(*call.out, order, rank - call.row_rank, rank)) order = given_order(*call.out);
     const Queue queue(device_, stream_, allocator_.get());
-    const Cudnn cudnn(queue, common_type(*call.out, call.x, call.other),
+    const DType dtype = common_type(*call.out, call.x, call.other);
+    const Cudnn cudnn(queue, dtype,
                       shape_around(*call.out, order, rank - call.row_rank, rank).value());
-    const Packed arrays(queue, order, call.x, call.other, *call.out);
+    const Packed arrays(queue, order, call.x, call.other, *call.out, dtype);
     const auto algorithm = name.starts_with("log") ? CUDNN_SOFTMAX_LOG : CUDNN_SOFTMAX_ACCURATE;
     if (call.other) {
       cudnn.backward(algorithm, arrays.saved(), arrays.dy(), arrays.out());
@@ -200,9 +208,16 @@ class CudnnBackend final : public Backend {
 
     const std::vector<int> order = given_order(call.out);
     const Queue queue(device_, stream_, allocator_.get());
-    const Cudnn cudnn(queue, common_type(call.out, call.x, call.dy),
-                      shape_around(call.out, order, axis, axis + 1).value());
-    run_from_x(queue, cudnn, lrn, lrn, Packed(queue, order, call.x, call.dy, call.out));
+    const DType dtype = common_type(call.out, call.x, call.dy);
+    // cuDNN has no LRN for bfloat16.
+    const Packed arrays(queue, order, call.x, call.dy, call.out,
+                        dtype == DType::bfloat16 ? DType::float32 : dtype);
+    const auto [images, channels, inner] = shape_around(call.out, order, axis, axis + 1).value();
+    for (int64_t first = 0; first < images; first += kMostLrnImages) {
+      const CudnnShape part{std::min(images - first, kMostLrnImages), channels, inner};
+      run_from_x(queue, lrn, lrn, arrays, part, first * channels * inner);
+    }
+    arrays.commit();
   }
 
   void bilinear(const BilinearCall&) const override { refuse("has no bilinear layer"); }
@@ -213,14 +228,17 @@ class CudnnBackend final : public Backend {
   void matmul(const MatmulCall&) const override { refuse("is not used for matrix products"); }
 
  private:
-  /// The forward, or with a dy the backward, which wants y as well.
+  /// The forward, or with a dy the backward, which wants y as well. It covers the elements of
+  /// this shape from `first` on.
   template <class Function>
-  static void run_from_x(const Queue& queue, const Cudnn& cudnn, Function function,
-                         Function derived, const Packed& arrays) {
-    const Scratch<char> y(queue, arrays.dy() ? arrays.bytes() : 0);
-    cudnn.forward(function, arrays.saved(), arrays.dy() ? y.data() : arrays.out());
-    if (arrays.dy()) cudnn.backward(derived, y.data(), arrays.dy(), arrays.saved(), arrays.out());
-    arrays.commit();
+  static void run_from_x(const Queue& queue, Function function, Function derived,
+                         const Packed& arrays, CudnnShape shape, int64_t first = 0) {
+    const Cudnn cudnn(queue, arrays.dtype, shape);
+    if (!arrays.dy()) return cudnn.forward(function, arrays.saved(first), arrays.out(first));
+    const Scratch<char> y(queue,
+                          shape.outer * shape.channels * shape.inner * item_size(arrays.dtype));
+    cudnn.forward(function, arrays.saved(first), y.data());
+    cudnn.backward(derived, y.data(), arrays.dy(first), arrays.saved(first), arrays.out(first));
   }
 
   const int device_;

@@ -61,6 +61,16 @@ TEST_P(Cudnn, SoftmaxAndLrn) {
   }
 }
 
+TEST(CudnnLayouts, LrnTakesMoreImagesThanOneCallDoes) {
+  const Shape shape = {256, 257, 2};
+  const Array x(DType::float32, shape, Placement::packed, uniform(256 * 257 * 2, -2, 0));
+  for (const OptionalView& dy : {OptionalView(), OptionalView(x)}) {
+    EXPECT_TRUE(like_cpu(
+        cudnn(), DType::float32, shape, Placement::packed, 16, 1,
+        [&](auto& backend, auto& out) { backend.lrn({2, 1, 1, 1, 2, 0.5, 0.75, x, dy, out}); }));
+  }
+}
+
 TEST(CudnnLayouts, DenseArraysInAnyOrderAreNotCopied) {
   const Shape shape = {3, 6, 4};
   const Array x(DType::float32, shape, Placement::transposed, Values(72, 1));

@@ -146,6 +146,12 @@ Row bases(const cudnnLRNStruct& lrn, const Row& x) {
   });
 }
 
+/// The library has no such kernel for bfloat16. Its limit on N is not documented, so this is a
+/// grid's.
+bool has_lrn_for(const cudnnTensorStruct& tensor) {
+  return tensor.dtype != DType::bfloat16 && tensor.outer <= 65535;
+}
+
 template <class Struct>
 cudnnStatus_t create(Struct** made) {
   return *made = new Struct{}, status(true);
@@ -251,6 +257,7 @@ cudnnStatus_t cudnnSoftmaxBackward(cudnnHandle_t handle, cudnnSoftmaxAlgorithm_t
 
 cudnnStatus_t cudnnLRNCrossChannelForward(cudnnHandle_t handle, cudnnLRNDescriptor_t descriptor,
                                           cudnnLRNMode_t, const void* alpha, NL_IN(x), NL_OUT(y)) {
+  if (!has_lrn_for(*x_tensor)) return CUDNN_STATUS_NOT_SUPPORTED;
   return run(handle, alpha, {{x_tensor, x}}, beta, y_tensor, y, -1,
              [lrn = *descriptor](const Rows& in) {
                const Row base = bases(lrn, in[0]);
@@ -261,6 +268,7 @@ cudnnStatus_t cudnnLRNCrossChannelForward(cudnnHandle_t handle, cudnnLRNDescript
 cudnnStatus_t cudnnLRNCrossChannelBackward(cudnnHandle_t handle, cudnnLRNDescriptor_t descriptor,
                                            cudnnLRNMode_t, const void* alpha, NL_IN(y), NL_IN(dy),
                                            NL_IN(x), NL_OUT(dx)) {
+  if (!has_lrn_for(*x_tensor)) return CUDNN_STATUS_NOT_SUPPORTED;
   return run(handle, alpha, {{y_tensor, y}, {dy_tensor, dy}, {x_tensor, x}}, beta, dx_tensor, dx,
              -1, [lrn = *descriptor](const Rows& in) {
                const Row base = bases(lrn, in[2]);
