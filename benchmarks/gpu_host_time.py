@@ -46,6 +46,16 @@ def _jobs(device: str) -> Iterator[tuple[str, Call, Call]]:
         lambda: nl.rms_norm(leaf, weight),
         lambda: F.rms_norm(leaf, (1024,), weight),
     )
+    yield (
+        "nt.gelu, for autograd, and its backward",
+        lambda: torch.autograd.grad(nt.gelu(leaf), leaf, dy),
+        lambda: torch.autograd.grad(F.gelu(leaf), leaf, dy),
+    )
+    yield (
+        "nl.rms_norm, for autograd, and its backward",
+        lambda: torch.autograd.grad(nl.rms_norm(leaf, weight), leaf, dy),
+        lambda: torch.autograd.grad(F.rms_norm(leaf, (1024,), weight), leaf, dy),
+    )
 
 
 def seconds(device: str) -> Iterator[tuple[str, dict[str, float]]]:

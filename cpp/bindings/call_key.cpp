@@ -1,5 +1,7 @@
 #include "bindings/call_key.h"
 
+#include <pybind11/numpy.h>
+
 #include <algorithm>
 #include <bit>
 #include <unordered_map>
@@ -19,7 +21,8 @@ void set_key_role(py::type type, KeyRole role) { roles.emplace(type.release().pt
 bool CallKey::add(py::handle value, py::handle holder) {
   PyObject* object = value.ptr();
   if (object == Py_None || PyBool_Check(object)) return add_word(uintptr_t(object));
-  if (PyUnicode_CheckExact(object) || PyType_Check(object)) return add_name(value);
+  if (PyUnicode_CheckExact(object)) return add_text(value);
+  if (PyType_Check(object)) return add_name(value);
   if (!add_word(uintptr_t(Py_TYPE(object)))) return false;
   if (is_exactly_array(value)) return add_array(value, holder ? holder : value);
   if (PyFloat_CheckExact(object))
@@ -29,7 +32,7 @@ bool CallKey::add(py::handle value, py::handle holder) {
     return add_word(PyLong_AsLongAndOverflow(object, &overflow)) && !overflow;
   }
   if (PyTuple_CheckExact(object)) return add_items(value, 0);
-  if (!PyDict_CheckExact(object)) return is_dtype(value) ? add_name(value) : add_by_role(value);
+  if (!PyDict_CheckExact(object)) return is_dtype(value) ? add_dtype(value) : add_by_role(value);
   PyObject *name, *item;
   for (Py_ssize_t at = 0; PyDict_Next(object, &at, &name, &item);) {
     if (!add(name) || !add(py::reinterpret_borrow<py::object>(item))) return false;
@@ -49,6 +52,22 @@ bool CallKey::add_name(py::handle object) {
   return add_word(uintptr_t(object.ptr()));
 }
 
+/// Equal strings have one address once they are interned, as literals are from the start.
+bool CallKey::add_text(py::handle text) {
+  if (PyUnicode_CHECK_INTERNED(text.ptr())) return add_name(text);
+  PyObject* interned = Py_NewRef(text.ptr());
+  PyUnicode_InternInPlace(&interned);
+  return add_name(py::reinterpret_steal<py::object>(interned));
+}
+
+/// An array that was unpickled or byte-swapped has a dtype object of its own.
+bool CallKey::add_dtype(py::handle object) {
+  const auto dtype = py::reinterpret_borrow<py::dtype>(object);
+  const bool is_swapped =
+      dtype.byteorder() == (std::endian::native == std::endian::little ? '>' : '<');
+  return add_word(2 * dtype.num() + is_swapped);
+}
+
 bool CallKey::add_operand(py::handle operand, uintptr_t address) {
   if (operand_count_ == kMaxOperands) return false;
   addresses_[operand_count_] = address;
@@ -60,7 +79,7 @@ bool CallKey::add_operand(py::handle operand, uintptr_t address) {
 
 bool CallKey::add_array(py::handle array, py::handle holder) {
   const auto [data, dtype, shape, strides] = layout_of(array);
-  bool fits = add_name(dtype) && add_word(shape.size());
+  bool fits = add_dtype(dtype) && add_word(shape.size());
   for (size_t axis = 0; fits && axis < shape.size(); ++axis) {
     fits = add_word(shape[axis]) && add_word(strides[axis]);
   }

@@ -15,7 +15,7 @@ namespace py = pybind11;
 /// How the key takes the instances of one class. It does not take those of a subclass.
 struct KeyRole {
   /// By these attributes. With neither these nor `describe`, it takes a tuple by its items, and
-  /// anything else by its identity.
+  /// anything else by its identity, which suits only what is made once.
   std::optional<std::vector<py::str>> attributes;
   /// For another library's array. It gives None, or the address and then the layout.
   py::object describe;
@@ -43,6 +43,8 @@ class CallKey {
  private:
   bool add_word(uint64_t word);
   bool add_name(py::handle object);
+  bool add_text(py::handle text);
+  bool add_dtype(py::handle dtype);
   bool add_operand(py::handle operand, uintptr_t address);
   bool add_array(py::handle array, py::handle holder);
   bool add_items(py::handle tuple, size_t first);

@@ -4,6 +4,7 @@
 #include <structmember.h>
 
 #include <array>
+#include <list>
 #include <memory>
 #include <string>
 #include <unordered_map>
@@ -81,18 +82,45 @@ struct Plan {
 };
 
 struct Entry {
+  std::string key;
   std::vector<py::object> named;
   int calls = 0;
   std::optional<Plan> plan = {};
 };
 
-struct Hash : std::hash<std::string_view> {
-  using is_transparent = void;
-};
-using Entries = std::unordered_map<std::string, std::shared_ptr<Entry>, Hash, std::equal_to<>>;
+/// The entries that were used last.
+class Entries {
+ public:
+  std::shared_ptr<Entry> find(std::string_view key) {
+    const auto found = places_.find(key);
+    if (found == places_.end()) return nullptr;
+    order_.splice(order_.begin(), order_, found->second);
+    return order_.front();
+  }
 
-// Never destroyed, since the interpreter is gone by then.
-auto& entries = *new Entries;
+  void add(const std::shared_ptr<Entry>& entry) {
+    if (places_.contains(entry->key)) return;
+    places_.emplace(entry->key, order_.insert(order_.begin(), entry));
+    if (order_.size() > kMaxEntries) remove(order_.back()->key);
+  }
+
+  void remove(std::string_view key) {
+    const auto place = places_.extract(key);
+    if (!place) return;
+    // Destroying it may run Python code, so that comes last.
+    const std::shared_ptr<Entry> dying = *place.mapped();
+    order_.erase(place.mapped());
+  }
+
+ private:
+  /// The latest is first.
+  std::list<std::shared_ptr<Entry>> order_;
+  std::unordered_map<std::string_view, decltype(order_)::iterator> places_;
+};
+
+// They are apart, so that calls that never come again cannot push a plan out. Neither is destroyed,
+// since the interpreter is gone by then.
+auto &with_plans = *new Entries, &without_plans = *new Entries;
 /// The ContextVars on which a call may depend.
 auto& settings = *new std::vector<py::object>;
 
@@ -113,17 +141,17 @@ bool add_call(CallKey& key, py::handle function, std::span<PyObject* const> args
 }
 
 std::shared_ptr<Entry> entry_of(const CallKey& key) {
-  if (const auto found = entries.find(key.bytes()); found != entries.end()) return found->second;
-  Entries dropped;  // Destroying them may run Python code, so that comes last.
-  if (entries.size() == kMaxEntries) dropped.swap(entries);
-  auto entry = std::make_shared<Entry>(Entry{{key.named().begin(), key.named().end()}});
-  entries.emplace(key.bytes(), entry);
+  if (auto entry = with_plans.find(key.bytes())) return entry;
+  if (auto entry = without_plans.find(key.bytes())) return entry;
+  auto entry = std::make_shared<Entry>(
+      Entry{std::string(key.bytes()), {key.named().begin(), key.named().end()}});
+  without_plans.add(entry);
   return entry;
 }
 
 /// Makes the call through the planner, which gives its result and a plan or None.
-py::object call_and_plan(const Planned& self, Entry& entry, const CallKey& key,
-                         std::span<PyObject* const> args, PyObject* names) {
+py::object call_and_plan(const Planned& self, const std::shared_ptr<Entry>& entry,
+                         const CallKey& key, std::span<PyObject* const> args, PyObject* names) {
   py::list values, operands;
   for (PyObject* value : args) values.append(py::handle(value));
   for (const py::object& operand : key.operands()) operands.append(operand);
@@ -133,7 +161,11 @@ py::object call_and_plan(const Planned& self, Entry& entry, const CallKey& key,
     const py::tuple parts = outcome[1];
     Plan plan{parts[0].cast<Graph*>(), parts[1].cast<decltype(Plan::results)>(), parts[2],
               parts[3].cast<bool>(), parts};
-    if (plan.results.size() <= kMaxResults) entry.plan = std::move(plan);
+    if (plan.results.size() <= kMaxResults) {
+      entry->plan = std::move(plan);
+      without_plans.remove(entry->key);
+      with_plans.add(entry);
+    }
   }
   return outcome[0];
 }
@@ -147,7 +179,7 @@ PyObject* call_planned(PyObject* object, PyObject* const* args, size_t flags, Py
       if (entry->plan) {
         if (py::object result = entry->plan->run(key)) return result;
       } else if (entry->calls < kCallsBeforePlanning && ++entry->calls == kCallsBeforePlanning) {
-        return call_and_plan(self, *entry, key, all, names);
+        return call_and_plan(self, entry, key, all, names);
       }
     }
     return call(self.function, args, flags, names);

@@ -63,7 +63,7 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
         # A leaf stays a parameter. Any other tensor is now this op's result.
         if isinstance(out, Tensor) and not (out._node and out._node.op is None):
             out._node = node
-    if (runs := observed.get()) is not None and len(results) == 1:
+    if (runs := observed.get()) is not None and (len(results) == 1 or not parents):
         runs.append(Run(_TensorKind(), op, values, outs, returned))
     return returned
 

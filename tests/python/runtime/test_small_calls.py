@@ -6,8 +6,8 @@ import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from unittest import mock
 
-import cloudpickle
 import nonlin as nl
 import nonlin.torch as nt
 import numpy as np
@@ -16,6 +16,7 @@ import torch
 from arrays import LAYOUTS, activation_of, assert_same_bits, every_activation, every_type, normal
 from every_function import CALLS
 from nonlin import _core
+from nonlin._ops.op import Op
 from nonlin._ops.plans import observed
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -54,6 +55,67 @@ def test_common_small_calls_run_little_python(kind):
     for call in (lambda: nl.softmax(x, axis=1), lambda: nl.cross_entropy(x, labels)):
         often(call)
         assert python_frames(call) < 12 < python_frames(lambda call=call: the_long_way(call))
+
+
+REMADE = {
+    "string": lambda x: nl.cross_entropy(x, LABELS, reduction="SUM".lower()),
+    "dtype": lambda x: nl.softmax(x.view(copy.deepcopy(x.dtype))),
+    "dtype argument": lambda x: nl.cross_entropy(x, LABELS, dtype=copy.deepcopy(x.dtype)),
+    "activation": lambda x: nl.gated(x, -x, nl.elu.with_params(alpha=2)),
+}
+
+
+def takes_a_plan(call):
+    with mock.patch.object(Op, "compute", autospec=True, side_effect=Op.compute) as the_long_way:
+        call()
+    # `grad` ends by taking views, which no plan does.
+    return all(each.args[0].function == "grad" for each in the_long_way.call_args_list)
+
+
+@pytest.mark.parametrize("call", REMADE.values(), ids=REMADE)
+def test_equal_arguments_share_a_plan_though_each_call_makes_them_anew(call):
+    x = normal((4, 3))
+    often(lambda: call(x))
+    assert takes_a_plan(lambda: call(x))
+
+
+def test_a_plan_is_for_one_activation_and_its_defaults():
+    x = np.array([-1.0])
+    for alpha in (2, 3):
+        for name, y in (("elu", alpha * np.expm1(-1)), ("leaky_relu", -alpha)):
+            gate = nl.ACTIVATIONS[name].with_params(alpha=alpha)
+            assert often(lambda gate=gate: nl.gated(x, 1.0, gate)) == pytest.approx(y)
+
+
+@pytest.mark.parametrize("kind", ["Tensor", "torch"])
+def test_a_backward_gets_a_plan(kind):
+    def step():
+        y = nl.gated(nl.rms_norm(nl.tanh(x), weight), nl.softmax(nl.layer_norm(x, weight)))
+        return grad(nl.cross_entropy(nl.gelu(y), labels), [x, weight])
+
+    make, grad = (nl.Tensor, nl.grad) if kind == "Tensor" else (torch.tensor, torch.autograd.grad)
+    x, weight = (make(normal(shape), requires_grad=True) for shape in ((4, 3), 3))
+    labels = make(LABELS)
+    often(step)
+    assert takes_a_plan(step)
+
+
+def test_calls_that_never_come_again_push_no_plan_out():
+    x = normal((4, 3))
+    often(lambda: nl.softmax(x))
+    for scale in range(2, 1200):
+        nl.softmax(x, scale=scale)
+    assert takes_a_plan(lambda: nl.softmax(x))
+
+
+def test_a_full_table_drops_only_the_plans_that_are_least_in_use():
+    x = normal((4, 3))
+    often(lambda: nl.softmax(x))
+    for scale in range(2, 600):
+        often(lambda scale=scale: nl.log_softmax(x, scale=scale))
+        assert scale % 100 or takes_a_plan(lambda: nl.softmax(x))
+    assert takes_a_plan(lambda: nl.softmax(x))
+    assert not takes_a_plan(lambda: nl.log_softmax(x, scale=2))
 
 
 def test_threads_that_share_the_plan_of_a_long_call_keep_their_own_results():
@@ -225,7 +287,7 @@ def test_the_strides_do_not_change_with_the_path():
 
 @pytest.mark.parametrize(
     "duplicate",
-    [copy.copy, copy.deepcopy, lambda f: pickle.loads(cloudpickle.dumps(f))],
+    [copy.copy, copy.deepcopy, lambda f: pickle.loads(pytest.importorskip("cloudpickle").dumps(f))],
     ids=["copy", "deepcopy", "cloudpickle"],
 )
 def test_a_planned_method_is_copied_as_a_function_is(duplicate):

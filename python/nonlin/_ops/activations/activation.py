@@ -155,8 +155,9 @@ class Activation(_core.Shortcuts):
         return shortcuts
 
 
-_core.key_by_identity(Activation)
-_core.key_by_identity(Declaration)
+# with_params() makes new ones, perhaps for every call.
+_core.key_by_attributes(Activation, ["_declaration"])
+_core.key_by_attributes(Declaration, ["name", "defaults"])
 
 
 def _saved(x: Any, y: Any) -> dict[str, Any]:
