@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nonlin._array.layouts import broadcast_view
+import numpy as np
+
 from nonlin._array.parameters import real_parameter
 from nonlin._array.shapes import Shape
 from nonlin._array.types import FLOAT64, Array, DType, compute_type, result_type
@@ -45,7 +46,7 @@ class LinearLoss(Op):
         *rows, classes, features = range(max(len(shapes["x"]), 1) + 1)
         loss = tuple(rows) if isinstance(self.reduction, str) and self.reduction == "none" else ()
         axes = {"x": (*rows, features), "weight": (classes, features), "target": tuple(rows)}
-        axes |= {"bias": (classes,), "class_weight": (classes,), "dloss": loss}
+        axes |= {"bias": (classes,), "class_weight": (classes,), "dloss": loss, "divisor": ()}
         types = dict.fromkeys(self.need if self.is_unrounded else (), "float32")
         return Signature(
             shapes,
@@ -53,7 +54,7 @@ class LinearLoss(Op):
             {name: axes.get(name, loss) for name in self.results},
             reduced=(classes, features),
             like={name: name for name in self.need},
-            untyped=("target", "class_weight", "dloss"),
+            untyped=("target", "class_weight", "dloss", "divisor"),
             indices=("target",),
             types=types | ({OUT: self.dtype} if self.dtype else {}),
             own_types=() if self.is_unrounded else tuple(self.need),
@@ -74,7 +75,7 @@ class LinearLoss(Op):
         arrays, dtype = device.arrays(function, {n: values[n] for n in _LAYER if n in values})
         arrays |= {
             n: device.array(function, n, values[n])
-            for n in ("target", "class_weight")
+            for n in ("target", "class_weight", "divisor")
             if n in values
         }
         rows_shape = self._checked_shapes({name: array.shape for name, array in arrays.items()})
@@ -102,7 +103,11 @@ class LinearLoss(Op):
         )  # fmt: skip
         check = functools.partial(self._of_logits.check_labels, weight.shape[0])
         with device.checking_labels(target, check):
-            divisor = chunked.divisor()
+            divisor = arrays.get("divisor", chunked.divisor())
+        if reduction == "mean" and "class_weight" in arrays:
+            unit = chunked.rescale_class_weight(divisor)
+            # The first sum of the weights may have overflowed.
+            divisor = np.asarray(divisor / unit) if "divisor" in arrays else chunked.divisor()
 
         results = {name: self._new_gradient(device, name, arrays[name]) for name in self.need}
         gradients = {
@@ -113,14 +118,15 @@ class LinearLoss(Op):
             loss = results[OUT] = device.empty(loss_shape, loss_type)
         chunked.run(
             of_rows(loss) if loss is not None and reduction == "none" else loss,
-            broadcast_view(dloss, chunked.target.shape) if gradients else None,
+            dloss if gradients else None,
             gradients,
             divisor if reduction == "mean" else None,
         )
         return {name: results[name] for name in self.results}
 
     def formula(self, xp: Any, values: Values) -> Values:
-        x, weight = values["x"], values["weight"]
+        is_scored = values["target"][..., None] != self.ignore_index
+        x, weight = xp.where(is_scored, values["x"], 0), values["weight"]
         z, slope = float(self.scale) * (x @ weight.T + values.get("bias", 0)), float(self.scale)
         if self.softcap is not None:
             squashed = xp.tanh(z / float(self.softcap))
@@ -139,24 +145,17 @@ class LinearLoss(Op):
         return {name: found[name] for name in self.need}
 
     def in_blocks(self, blocks: Blocks, values: Values, types: Mapping[str, DType]) -> Values:
-        """A mean is the blocks' sums over one divisor, which counts the labels of them all."""
+        """Each block of a mean gets one `divisor`, which counts the labels of them all."""
         target, divisor = self._of_logits.labels_in_blocks(
             blocks, values["target"], values.get("class_weight"), values["weight"].shape[0]
         )
         values = {**values, "target": target}
         if self.reduction == "none":
             return blocks.map(self, values, types)
-        # A sum over blocks, or one that is yet to be divided, must not be rounded to 16 bits.
-        summed = replace(self, reduction="sum", dtype="float64")
-        if self.reduction == "sum":
-            return blocks.map(summed, values, types)
-        values["dloss"] = cross_entropy_ops.divided(
-            blocks, values.get("dloss", 1), divisor, FLOAT64
-        )
-        results = blocks.map(summed, values, {**types, OUT: FLOAT64})
-        if OUT in results:
-            results[OUT] = cross_entropy_ops.divided(blocks, results[OUT], divisor, types[OUT])
-        return results
+        if self.reduction == "mean":
+            values["divisor"] = divisor
+        # A block's share of a sum must not be rounded to 16 bits.
+        return blocks.map(replace(self, dtype="float64"), values, types)
 
     @property
     def _of_logits(self) -> cross_entropy_ops.Loss:

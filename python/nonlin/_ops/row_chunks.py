@@ -43,6 +43,11 @@ def all_rows(device: Device, shape: Shape, most: int) -> Iterator[Chunk]:
         yield Chunk(device, (*index, ...), math.prod(lengths))
 
 
+def largest_count(shape: Shape, most: int) -> int:
+    """Of the chunks of `all_rows`."""
+    return max((math.prod(lengths) for _, lengths in _boxes(shape, most)), default=1)
+
+
 def scored_rows(device: Device, labels: Any, ignore_index: int, most: int) -> Iterator[Chunk]:
     """For labels that the host can read."""
     for index, _ in _boxes(labels.shape, _SEARCHED):
@@ -52,10 +57,12 @@ def scored_rows(device: Device, labels: Any, ignore_index: int, most: int) -> It
             yield _Picked(device, tuple(places), part.stop - part.start)
 
 
-def even_slices(length: int, most: int) -> Iterator[slice]:
-    """A short last one would make a slow product."""
-    count = -(-length // max(most, 1))
-    return (slice(length * i // count, length * (i + 1) // count) for i in range(count))
+def even_slices(length: int, most: int, step: int = 1) -> Iterator[slice]:
+    """A short last one would make a slow product. Each starts at a multiple of `step`."""
+    steps = -(-length // step)
+    count = -(-steps // max(most // step, 1))
+    for i in range(count):
+        yield slice(steps * i // count * step, min(steps * (i + 1) // count * step, length))
 
 
 def _boxes(shape: Shape, most: int) -> Iterator[tuple[tuple[slice, ...], Shape]]:

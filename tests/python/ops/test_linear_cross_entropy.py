@@ -2,13 +2,17 @@
 
 from unittest import mock
 
+import gpu
 import nonlin as nl
 import numpy as np
 import pytest
 import torch
 from arrays import assert_close, assert_same_bits, every_type, normal
 from ml_dtypes import bfloat16
-from nonlin._ops import chunked_loss
+from nonlin._device.gpu import device_named
+from nonlin._ops import chunked_loss, rows
+from nonlin._ops.linear_cross_entropy_ops import Forward
+from nonlin._runtime.cuda import cuda
 from torch.nn import functional as F
 
 ROWS, WIDTH, CLASSES = (3, 13), 6, 17
@@ -23,10 +27,11 @@ OPTIONS = {
 every_reduction = pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 
 
-@pytest.fixture(params=[108 << 20, 4096], ids=["whole", "chunks"])
+@pytest.fixture(params=["whole", "chunks"])
 def chunks(request, monkeypatch):
-    monkeypatch.setattr(chunked_loss, "CHUNK_BYTES", request.param)
-    monkeypatch.setattr(chunked_loss, "PANEL_BYTES", request.param // 27)
+    if request.param == "chunks":
+        for name in ("ON_CPU", "ON_GPU"):
+            monkeypatch.setattr(chunked_loss, name, chunked_loss.Budget(4096, 150, 300))
 
 
 def layer(dtype=np.float64):
@@ -101,21 +106,132 @@ def test_one_row_without_an_axis_for_it():
     assert_all_close([loss, gradients.x], [-np.log(dz[3] + 1), dz @ weight], np.float64)
 
 
-@pytest.mark.parametrize("rows", [0, 4])
-def test_with_no_row_to_score_the_mean_is_nan_and_the_gradients_are_zero(kernels, rows):
-    x, (_, weight, bias) = np.full((rows, WIDTH), 7.0), layer()
+@pytest.mark.parametrize(("count", "options"), [(0, "plain"), (4, "plain"), (4, "smoothed")])
+def test_with_no_row_to_score_the_mean_is_nan_and_the_gradients_are_zero(kernels, count, options):
+    x, (_, weight, bias) = np.full((count, WIDTH), 7.0), layer()
     loss, gradients = nl.linear_cross_entropy.value_and_grad(
-        x, weight, np.full(rows, -100), bias=bias
+        x, weight, np.full(count, -100), bias=bias, **OPTIONS[options]
     )
     assert np.isnan(loss)
     assert not any(gradient.any() for gradient in gradients)
 
 
-def test_on_the_cpu_an_ignored_row_may_hold_nan():
-    x, weight, bias = layer()
-    x[LABELS == -100] = np.nan
-    loss, gradients = nl.linear_cross_entropy.value_and_grad(x, weight, LABELS, bias=bias)
-    assert_all_close([loss, *gradients], exact(layer()), np.float64)
+def with_garbage_in_ignored_rows(dtype=np.float64):
+    x, weight, bias = layer(dtype)
+    x[LABELS == -100] = np.resize([np.nan, np.inf, -np.inf, 6e4], (8, 1))
+    return x, weight, bias
+
+
+@every_type
+@pytest.mark.parametrize("wrap", [lambda f: f, nl.capture], ids=["plain", "captured"])
+@pytest.mark.parametrize(("options", "ignored"), [("smoothed", -100), ("capped", 2**40 + 1)])
+def test_an_ignored_row_may_hold_anything(device, chunks, dtype, wrap, options, ignored):
+    options, expected = dict(OPTIONS[options]), exact(layer(dtype), **OPTIONS[options])
+    if "class_weight" in options:
+        options["class_weight"] = nl.Tensor(options["class_weight"], device=device)
+
+    def step(x, weight, bias, labels):
+        loss = nl.linear_cross_entropy(
+            x, weight, labels, bias=bias, ignore_index=ignored, **options
+        )
+        return loss, *nl.grad(loss, [x, weight, bias])
+
+    arrays = with_garbage_in_ignored_rows(dtype)
+    tensors = [nl.Tensor(array, device=device, requires_grad=True) for array in arrays]
+    found = wrap(step)(*tensors, nl.Tensor(np.where(LABELS < 0, ignored, LABELS), device=device))
+    assert_all_close([tensor.numpy() for tensor in found], expected, dtype)
+
+
+def test_an_ignored_row_spoils_no_second_derivative():
+    def second(loss, tensors):
+        first = torch.autograd.grad(loss, tensors, create_graph=True)
+        return torch.autograd.grad(sum(g.square().sum() for g in first), tensors)
+
+    ours, theirs = leaves(with_garbage_in_ignored_rows()), leaves(layer())
+    loss = nl.linear_cross_entropy(*ours[:2], LABELS, bias=ours[2], softcap=2)
+    torch.testing.assert_close(second(loss, ours), second(composed(*theirs, softcap=2), theirs))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_mean_whose_sum_is_out_of_range(kernels, chunks, dtype):
+    """A row's loss is its x."""
+    x = np.linspace(0.25, 0.75, 301, dtype=dtype)[:, None] * np.finfo(dtype).max
+    weight, labels = np.array([[0], [1]], dtype), np.where(np.arange(301) == 150, -100, 0)
+    loss, gradients = nl.linear_cross_entropy.value_and_grad(x, weight, labels)
+    expected = np.finfo(dtype).max / 2
+    found = np.array([loss, gradients.weight[1, 0], gradients.x[0, 0]])
+    np.testing.assert_allclose(found, [expected, expected, 1 / 300], 16 * np.finfo(dtype).eps)
+    assert nl.linear_cross_entropy(x, weight, labels, reduction="sum") == np.inf
+
+
+def test_a_mean_over_dasks_blocks_whose_sum_is_out_of_range():
+    x = pytest.importorskip("dask.array").full((30, 1), 1e308, chunks=7)
+    loss = nl.linear_cross_entropy(x, [[0.0], [1.0]], [0] * 30, class_weight=[4.0, 1.0])
+    assert loss.compute() == pytest.approx(1e308, rel=1e-15)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("end", ["max", "smallest_subnormal"])
+def test_the_scale_of_the_class_weights_does_not_change_a_mean(kernels, dtype, end):
+    (x, weight, bias), shares = layer(dtype), np.arange(1.0, CLASSES + 1)
+    unit = getattr(np.finfo(dtype), end) / dtype(32 if end == "max" else 1)
+    loss, gradients = nl.linear_cross_entropy.value_and_grad(
+        x, weight, LABELS, bias=bias, class_weight=(shares * unit).astype(dtype)
+    )
+    assert_all_close([loss, *gradients], exact(layer(dtype), class_weight=shares), dtype)
+
+
+@pytest.mark.parametrize(("dtype", "lead"), [(np.float32, 87), (np.float64, 708)])
+def test_a_mean_of_the_smallest_normal_losses(kernels, chunks, dtype, lead):
+    x, weight = np.full((1000, 1), lead, dtype), np.array([[0], [1]], dtype)
+    loss = nl.linear_cross_entropy(x, weight, np.ones(1000, int))
+    np.testing.assert_allclose(loss, np.exp(-float(lead)), 16 * np.finfo(dtype).eps)
+
+
+@pytest.fixture
+def idle_gpu():
+    """The simulation only logs its launches, and touches no memory."""
+    gpu.require_simulation()
+    cuda.set_runs_work(False)
+    cuda.take_log(), cuda.take_peak_bytes()
+    yield
+    cuda.set_runs_work(True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(8192,), (4, 2048)])
+def test_a_gpu_gets_few_launches_of_many_rows(idle_gpu, shape):
+    """Llama 3.2 1B's head. PyTorch's kernels are counted, and not run."""
+    x, weight = (torch.empty(*s, 2048, dtype=torch.bfloat16) for s in (shape, [128256]))
+    theirs = mock.Mock(side_effect=lambda *_, out=None: out)
+    with (
+        gpu.torch_device(),
+        mock.patch.object(torch, "mm", theirs),
+        mock.patch.multiple(torch.Tensor, addmm_=theirs, add_=theirs, copy_=theirs),
+        mock.patch.object(rows, "run", wraps=rows.run) as over_rows,
+    ):
+        nl.linear_cross_entropy.value_and_grad(x, weight, torch.empty(shape, dtype=torch.long))
+    scored = [c.args[4].shape[0] for c in over_rows.call_args_list if c.kwargs.get("dvalues")]
+    assert len(cuda.take_log()) + theirs.call_count < 100
+    assert sum(scored) == 8192
+    assert min(scored) >= 512  # An H100 has 132 multiprocessors, and a row keeps one busy.
+    # cuBLAS has its fast kernels only for matrices that are aligned.
+    factors = [factor for call in theirs.call_args_list for factor in call.args]
+    assert not any(factor.data_ptr() % 16 for factor in factors)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("softcap", [None, 30.0])
+@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
+def test_the_scratch_on_a_gpu_is_under_1_gib(idle_gpu, dtype, softcap):
+    """The logits would take 16 GiB in float32."""
+    place = device_named("cuda:0")
+    x, weight = (place.empty((count, 2048), np.dtype(dtype)) for count in (32768, 128256))
+    values = {"x": x, "weight": weight, "target": place.empty((32768,), np.dtype(int))}
+    cuda.take_peak_bytes()
+    Forward("loss", -100, 0, 1, softcap, "mean", need=("x", "weight")).run(place, values, {})
+    unrounded = 4 * weight.size * (dtype is bfloat16)
+    assert 1 << 29 < cuda.take_peak_bytes() - x.nbytes - weight.nbytes - unrounded < 1 << 30
 
 
 def test_a_16_bit_gradient_is_summed_in_float32(chunks):
