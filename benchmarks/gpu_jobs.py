@@ -192,20 +192,11 @@ def bilinear(x: Any, dy: Any) -> Iterator[Job]:
     yield job._replace(formula=None)
 
 
+#: In the order in which they run, since a machine's time may run out.
 JOBS: dict[str, Callable[[Any, Any], Iterator[Job]]] = {
-    **{name: partial(activation, name) for name in nl.ACTIVATIONS},
+    **{jobs.__name__: jobs for jobs in (cross_entropy, gated)},
     **{name: partial(norm, name) for name in ("rms_norm", "layer_norm")},
-    **{
-        jobs.__name__: jobs
-        for jobs in (
-            gated,
-            softmax,
-            masked_softmax,
-            logsumexp,
-            cross_entropy,
-            sigmoid_cross_entropy,
-            lrn,
-            bilinear,
-        )
-    },
+    **{jobs.__name__: jobs for jobs in (softmax, masked_softmax)},
+    **{name: partial(activation, name) for name in nl.ACTIVATIONS},
+    **{jobs.__name__: jobs for jobs in (logsumexp, sigmoid_cross_entropy, lrn, bilinear)},
 }

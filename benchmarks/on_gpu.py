@@ -17,7 +17,7 @@ from timing import OURS, Call
 
 DEVICE, BYTES = "cuda", 256 << 20
 HOST_TIME, MODEL = "host_time", "llama"
-NAMES = [*JOBS, HOST_TIME, MODEL]
+NAMES = [MODEL, HOST_TIME, *JOBS]
 PEER_TITLES = {"torch": "PyTorch", COMPILED: "torch.compile", "cudnn": "cuDNN"}
 _ROUNDS, _CALLS = 5, 4
 
@@ -101,18 +101,18 @@ def _model_cells(threads: int) -> Iterator[Cell]:
 
 def cells(names: list[str], threads: int, eager: bool = False) -> Iterator[Cell]:
     torch.manual_seed(0)
-    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+    if MODEL in names:
+        yield from _model_cells(threads)
+    if HOST_TIME in names:
+        for row, seconds in gpu_host_time.seconds(DEVICE):
+            yield Cell(HOST_TIME, row, 0, threads, {name: s * 1e6 for name, s in seconds.items()})
+    for dtype in (torch.bfloat16, torch.float32, torch.float16):
         x, dy = torch.randn(2, BYTES // dtype.itemsize, dtype=dtype, device=DEVICE)
         # The compiler writes the same kernels for both 16-bit types, and takes seconds for each.
         compiles = not eager and dtype != torch.float16
         for name in filter(JOBS.__contains__, names):
             for job in JOBS[name](x, dy):
                 yield _cell(job, x, threads, compiles)
-    if HOST_TIME in names:
-        for row, seconds in gpu_host_time.seconds(DEVICE):
-            yield Cell(HOST_TIME, row, 0, threads, {name: s * 1e6 for name, s in seconds.items()})
-    if MODEL in names:
-        yield from _model_cells(threads)
 
 
 def _share_of_copy(cell: Cell) -> float:

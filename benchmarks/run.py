@@ -57,7 +57,9 @@ def measure(suite: str, names: list[str], filters: dict[str, Any], threads: int)
     cells = []
     for cell in measured:
         outcome = f"{cell.ratio:.2f} {cell.fastest_peer}" if len(cell.seconds) > 1 else "no peer"
-        print(f"{cell.table}, {cell.row}, {cell.size} x{threads}: {outcome}", file=sys.stderr)
+        figures = ", ".join(f"{name} {value:.4g}" for name, value in cell.seconds.items())
+        label = f"{cell.table}, {cell.row}, {cell.size} x{threads}"
+        print(f"{label}: {outcome} ({figures})", file=sys.stderr, flush=True)
         cells.append(cell)
     return cells
 
@@ -66,6 +68,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)} (default: all but gpu)")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="some functions or models")
+    parser.add_argument("--skip", nargs="+", default=[], metavar="NAME", help="all but these")
     parser.add_argument(
         "--sizes", nargs="+", type=int, help="for activations, paths and transformer"
     )
@@ -83,17 +86,19 @@ def main() -> None:
         for s in options.suites or SUITES
         if options.suites or s != "gpu"
     }
-    if unknown := set(options.only or ()).difference(*(m.NAMES for m in modules.values())):
+    named = {*(options.only or ()), *options.skip}
+    if unknown := named.difference(*(m.NAMES for m in modules.values())):
         parser.error(f"no such name in these suites: {', '.join(sorted(unknown))}")
     filters = {name: getattr(options, name) for name in FILTERS}
-    if options.publish and (options.only or any(filters.values())):
+    if options.publish and (named or any(filters.values())):
         parser.error("only whole suites can be published")
 
     if nl.info()["isa"] == "avx2":
         os.environ.update(PEERS_ON_AVX2)
     cpus = sorted(os.sched_getaffinity(0))
     for suite, module in modules.items():
-        if not (names := [name for name in module.NAMES if name in (options.only or [name])]):
+        wanted = set(options.only or module.NAMES).difference(options.skip)
+        if not (names := [name for name in module.NAMES if name in wanted]):
             continue
         cells = []
         for threads in options.threads[THREADS.get(suite, slice(None))]:

@@ -31,6 +31,13 @@ ENVIRONMENT = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
 }
 
+#: The most telling come first. A compilation takes seconds, so only what it can fuse gets one.
+BENCHMARKS = {
+    "model": "--only llama host_time",
+    "compiled": "--only cross_entropy gated rms_norm layer_norm masked_softmax",
+    "eager": "--skip llama host_time --eager",
+}
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -62,7 +69,8 @@ def stages(only: list[str]) -> dict[str, Stage]:
     )
     sanitize = "compute-sanitizer --error-exitcode 1 --tool"
     kernels = f"{python} tests/cuda/every_kernel.py"
-    benchmark = f"{python} benchmarks/run.py gpu {shlex.join(['--only', *only] if only else [])}"
+    parts = {"run.py": shlex.join(["--only", *only])} if only else BENCHMARKS
+    benchmarks = {name: f"{python} benchmarks/run.py gpu {part}" for name, part in parts.items()}
     return {
         "build": Stage(470, {"pip": build}, BUILD_TOOLS),
         "smoke": Stage(
@@ -78,7 +86,7 @@ def stages(only: list[str]) -> dict[str, Stage]:
             470, {tool: f"{sanitize} {tool} {kernels}" for tool in ("memcheck", "racecheck")}
         ),
         "sweep": Stage(470, {"on_gpu.py": f"{python} -m tools.sweep.on_gpu"}),
-        "benchmark": Stage(470, {"run.py": benchmark}),
+        "benchmark": Stage(470, benchmarks),
     }
 
 

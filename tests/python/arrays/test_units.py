@@ -4,19 +4,18 @@ import math
 import sys
 from collections import deque
 
-import astropy.units as u
-import dask.array as da
 import nonlin as nl
 import numpy as np
-import pandas as pd
-import pint
 import pytest
 import torch
-import xarray as xr
-from astropy.nddata import NDDataArray
-from astropy.table import Column
-from astropy.utils.masked import Masked
 from numpy.testing import assert_allclose
+
+u, da, pd, pint, xr = map(
+    pytest.importorskip, ["astropy.units", "dask.array", "pandas", "pint", "xarray"]
+)
+NDDataArray = pytest.importorskip("astropy.nddata").NDDataArray
+Column = pytest.importorskip("astropy.table").Column
+Masked = pytest.importorskip("astropy.utils.masked").Masked
 
 PINT = pint.UnitRegistry()
 X = np.array([50.0, 100.0])

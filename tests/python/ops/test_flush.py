@@ -4,7 +4,6 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-import dask.array as da
 import ml_dtypes
 import nonlin as nl
 import numpy as np
@@ -165,6 +164,7 @@ def test_a_captured_function_keeps_the_setting_of_its_trace(device, enabled):
 
 @pytest.mark.parametrize("function", [nl.sigmoid, nl.log_softmax])
 def test_it_travels_to_dask_s_workers(function):
+    da = pytest.importorskip("dask.array")
     x = np.stack([TAIL[[0, 1, 1, 3]]] * 4)
     with nl.flush_subnormals():
         lazy = function(da.from_array(x, 2))
@@ -176,6 +176,7 @@ def test_it_travels_to_dask_s_workers(function):
 
 
 def test_subnormal_shares_of_a_normal_sum_are_kept_under_dask():
+    da = pytest.importorskip("dask.array")
     x = np.ones((8, 1), np.float32)
     dy, weight = x * np.float32(2.0**-128), np.ones((1, 1, 1), np.float32)
     with nl.flush_subnormals():

@@ -1,6 +1,5 @@
 """cross_entropy's `dtype`, for each kind of array."""
 
-import dask.array as da
 import jax.numpy as jnp
 import nonlin as nl
 import nonlin.torch
@@ -46,6 +45,7 @@ def test_the_loss_has_the_digits_of_its_type(kernels, dtype, loss_type, reductio
     [(bfloat16, np.float32), (np.float32, np.float64), (np.float64, bfloat16)],
 )
 def test_dask(dtype, loss_type, chunks, reduction):
+    da = pytest.importorskip("dask.array")
     logits = normal((40, 5), dtype)
     lazy = nl.cross_entropy.value_and_grad(
         da.from_array(logits, chunks), LABELS, reduction=reduction, dtype=loss_type
@@ -57,6 +57,7 @@ def test_dask(dtype, loss_type, chunks, reduction):
 
 
 def test_a_mean_over_one_block_whose_sum_overflows():
+    da = pytest.importorskip("dask.array")
     logits = da.from_array(np.float16([[0, 60000]] * 4), -1)
     assert nl.cross_entropy(logits, [0] * 4).compute() == 60000
 

@@ -8,13 +8,11 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-import dask.array as da
 import nonlin as nl
 import nonlin.torch
 import numpy as np
 import pytest
 import torch
-import xarray as xr
 from arrays import assert_same_bits, normal
 from nonlin._ops.arithmetic import Binary, Sum
 from nonlin._ops.dispatch import apply, call
@@ -120,6 +118,7 @@ def assert_right(*results):
 
 
 def test_dask_joins_its_rows_and_adds_up_the_weights_gradient():
+    da = pytest.importorskip("dask.array")
     x, dy = da.from_array(X, 2), da.from_array(DY, 3)
     results = normalize(x, WEIGHT), *backward(dy, x, WEIGHT)
     assert [result.chunks for result in results] == [((2, 2), (5,), (2, 1))] * 2 + [((5,),)]
@@ -127,6 +126,7 @@ def test_dask_joins_its_rows_and_adds_up_the_weights_gradient():
 
 
 def test_xarray_pairs_the_weight_with_its_axis():
+    xr = pytest.importorskip("xarray")
     x, dy = (xr.DataArray(a, {"c": list("vwxyz")}, ("n", "c", "t")) for a in (X, DY))
     weight = xr.DataArray(WEIGHT, {"c": list("vwxyz")}, "c")
     results = normalize(x, weight), *backward(dy, x, weight)
