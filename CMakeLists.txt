@@ -4,6 +4,7 @@ project(nonlin LANGUAGES CXX)
 option(NONLIN_CUDA "Build the CUDA and cuDNN backends" OFF)
 option(NONLIN_SIMULATION "With the tests, run the CUDA kernels on the host" OFF)
 option(NONLIN_TESTS "Build the C++ tests" OFF)
+option(NONLIN_PORTABLE512 "For the tests, add portable kernels with the width of AVX-512" OFF)
 option(NONLIN_SANITIZE "Check addresses and undefined behaviour, for the C++ tests" OFF)
 option(NONLIN_WERROR "Treat warnings as errors" OFF)
 set(NONLIN_ISAS "avx512,avx2,neon" CACHE STRING "The instruction sets to compile beside portable")
@@ -77,14 +78,14 @@ endforeach()
 
 # Compiles the kernels for one instruction set. The other arguments are its compiler flags.
 function(nonlin_add_isa isa)
-  if(NOT "portable,${NONLIN_ISAS}" MATCHES ${isa})
+  if(NOT "portable,portable512,${NONLIN_ISAS}" MATCHES ${isa})
     return()
   endif()
   string(TOUPPER ${isa} macro)
   add_library(nonlin_${isa} OBJECT
     cpp/cpu/kernels/bilinear.cpp
     cpp/cpu/kernels/conversions.cpp
-    cpp/cpu/kernels/elementwise.cpp
+    $<$<NOT:$<STREQUAL:${isa},portable512>>:cpp/cpu/kernels/elementwise.cpp>
     cpp/cpu/kernels/lrn.cpp
     cpp/cpu/kernels/products.cpp
     cpp/cpu/kernels/table.cpp
@@ -106,6 +107,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   nonlin_add_isa(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c ${aligned_jumps})
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   nonlin_add_isa(neon)
+endif()
+if(NONLIN_PORTABLE512)
+  nonlin_add_isa(portable512 -O1 -Wno-psabi)
+  target_include_directories(nonlin_portable512 BEFORE PRIVATE tests/cpp/portable512)
 endif()
 
 if(SKBUILD)

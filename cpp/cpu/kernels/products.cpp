@@ -96,9 +96,11 @@ NL_INLINE void dot(ThinProduct<T> p, std::integer_sequence<int, kRow...>) {
       if (kRegisterSets<T> > 1) at.prefetch(starts[j] + ahead);
       return at.load(starts[j]);
     });
+#ifdef __AVX2__
     // Or GCC would load them again for each row of a.
 #pragma GCC unroll 4
     for (auto& held : rows.r) asm("" : "+v"(held));
+#endif
     const auto times = [&](R a, V sum) NL_LAMBDA {
       return fma(rows, V::generate([&](int) NL_LAMBDA { return a; }), sum);
     };

@@ -2,9 +2,19 @@
 
 #include "ops/rows/list.h"
 
+// No elementwise tile depends on the width, and these loops take longest to compile.
+#ifdef NL_TARGET_PORTABLE512
+#define NL_ELEMENTWISE_ISA portable
+#else
+#define NL_ELEMENTWISE_ISA NL_ISA
+#endif
+
+namespace nonlin::NL_ELEMENTWISE_ISA {
+extern const cpu::ElementwiseKernels elementwise_kernels;
+}
+
 namespace nonlin::NL_ISA {
 
-extern const cpu::ElementwiseKernels elementwise_kernels;
 extern const cpu::Conversions conversions;
 extern const cpu::LrnKernels<float> lrn_float32;
 extern const cpu::LrnKernels<double> lrn_float64;
@@ -21,7 +31,7 @@ NL_FOR_EACH_ROW_OP(NL_DECLARE)
 constexpr const cpu::RowKernels* kRows[] = {NL_FOR_EACH_ROW_OP(NL_ADDRESS)};
 
 extern constinit const cpu::Kernels kernels = {
-    .elementwise = elementwise_kernels,
+    .elementwise = NL_ELEMENTWISE_ISA::elementwise_kernels,
     .conversions = conversions,
     .rows = kRows,
     .lrn = {lrn_float32, lrn_float64},

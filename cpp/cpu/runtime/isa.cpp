@@ -10,6 +10,7 @@ namespace avx512 { extern const cpu::Kernels kernels; }
 namespace avx2 { extern const cpu::Kernels kernels; }
 namespace neon { extern const cpu::Kernels kernels; }
 namespace portable { extern const cpu::Kernels kernels; }
+namespace portable512 { extern const cpu::Kernels kernels; }
 // clang-format on
 }  // namespace nonlin
 
@@ -19,6 +20,7 @@ namespace {
 struct Isa {
   std::string_view name;
   const Kernels* kernels;
+  bool is_for_tests = false;
 };
 
 std::vector<Isa> detect() {
@@ -42,6 +44,9 @@ std::vector<Isa> detect() {
   isas.push_back({"neon", &neon::kernels});
 #endif
   isas.push_back({"portable", &portable::kernels});
+#ifdef NL_HAS_PORTABLE512
+  isas.push_back({"portable512", &portable512::kernels, true});
+#endif
   return isas;
 }
 
@@ -53,7 +58,9 @@ std::atomic<const Isa*> selected = &usable.front();
 
 std::vector<std::string_view> usable_isas() {
   std::vector<std::string_view> names;
-  for (const Isa& isa : usable) names.push_back(isa.name);
+  for (const Isa& isa : usable) {
+    if (!isa.is_for_tests) names.push_back(isa.name);
+  }
   return names;
 }
 

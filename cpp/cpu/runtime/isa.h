@@ -8,7 +8,8 @@
 
 namespace nonlin::cpu {
 
-/// The sets that this CPU can run, best first.
+/// The sets that this CPU can run, best first. A build for the tests may also have "portable512",
+/// which can be selected but is not listed.
 std::vector<std::string_view> usable_isas();
 
 /// Throws std::invalid_argument for a set that is not usable. The best one is the default.
