@@ -87,7 +87,7 @@ PyArray_Descr* new_reference(py::handle dtype) {
 
 template <class Create>
 py::object create_array(double bytes, Create create) {
-  if (bytes < kMinCachedBytes) return checked(create());
+  if (bytes < kMinCachedBytes && !cpu::replaced_allocator.allocate) return checked(create());
   struct RestoreHandler {
     py::object previous;
     ~RestoreHandler() { Py_XDECREF(PyDataMem_SetHandler(previous.ptr())); }

@@ -28,6 +28,10 @@ void bind_settings(pybind11::module_& module) {
   module.def("set_cache_limit", &cpu::set_cache_limit);
   module.def("empty_cache", &cpu::empty_cache);
   module.def("cached_bytes", &cpu::cached_bytes);
+  module.def("replace_allocator", [](uintptr_t allocate, uintptr_t release) {
+    cpu::replaced_allocator = {reinterpret_cast<void* (*)(size_t)>(allocate),
+                               reinterpret_cast<void (*)(void*)>(release)};
+  });
 }
 
 }  // namespace nonlin::bindings

@@ -17,6 +17,7 @@ gpu.guard()
 
 def pytest_addoption(parser):
     parser.addoption("--sample", type=int, metavar="N", help="N cases of each test function")
+    parser.addoption("--rounds", type=int, default=1, help="of the sweep in test_bounds.py")
 
 
 @pytest.hookimpl(trylast=True)

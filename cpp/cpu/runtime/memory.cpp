@@ -101,6 +101,7 @@ constinit Cache cache;
 }  // namespace
 
 void* allocate(size_t bytes) noexcept {
+  if (replaced_allocator.allocate) return replaced_allocator.allocate(bytes);
   if (bytes > SIZE_MAX / 2) return nullptr;
   const size_t capacity = size_class(std::max<size_t>(bytes, 1));
   Header* block = cache.take(capacity);
@@ -114,6 +115,7 @@ void* allocate(size_t bytes) noexcept {
 
 void release(void* data) noexcept {
   if (!data) return;
+  if (replaced_allocator.release) return replaced_allocator.release(data);
   Header* block = static_cast<Header*>(data) - 1;
   const std::lock_guard lock(cache.mutex);
   if (block->capacity > cache.limit) return to_system(block);

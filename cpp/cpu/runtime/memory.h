@@ -18,4 +18,10 @@ void set_cache_limit(size_t bytes) noexcept;
 void empty_cache() noexcept;
 size_t cached_bytes() noexcept;
 
+/// For the test that guards every result and all scratch. It sets this once, before any allocation.
+inline struct Allocator {
+  void* (*allocate)(size_t bytes);
+  void (*release)(void* data);
+} replaced_allocator;
+
 }  // namespace nonlin::cpu

@@ -76,13 +76,14 @@ def require_simulation():
 
 
 @contextmanager
-def numpy_calls_on(backend):
+def numpy_calls_on(backend, through=None):
     """Takes calls on NumPy arrays to the GPU and back, so that any test can run there."""
     require(backend)
     adapter = dispatch._adapter
 
     def detour(kind):
-        return _through_gpu if adapter(kind) is dispatch.call_plain else adapter(kind)
+        is_plain = adapter(kind) is dispatch.call_plain
+        return (through or _through_gpu) if is_plain else adapter(kind)
 
     with mock.patch.object(dispatch, "_adapter", detour), nl.use_backend(backend):
         yield

@@ -40,8 +40,12 @@ def cross_entropy(
 def window_sums(values, axes, before, after):
     for axis in axes:
         along = np.moveaxis(values, axis, 0)
-        sums = [along[max(i - before, 0) : i + after + 1].sum(0) for i in range(len(along))]
-        values = np.moveaxis(np.array(sums), 0, axis)
+        sums = along.copy()
+        for distance in range(1, min(before + 1, len(along))):
+            sums[distance:] += along[:-distance]
+        for distance in range(1, min(after + 1, len(along))):
+            sums[:-distance] += along[distance:]
+        values = np.moveaxis(sums, 0, axis)
     return values
 
 

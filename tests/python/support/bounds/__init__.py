@@ -1,0 +1,1 @@
+"""The sweep of arrays/test_bounds.py."""
