@@ -71,7 +71,8 @@ def _parameters(name):
     saved = dict.fromkeys(["dy", "y"] if functions.RECORD_OF[name].from_y else ["dy"])
     second = {key: None for key in [*own, *saved, "ddx"] if key != "out"}
     known = {"__call__": own, "backward": own | saved, "double_backward": second}
-    return {key: known[key] for key in dir(function) if re.search("__call__|backward|grad", key)}
+    methods = [key for key in dir(function) if re.match("__call__|(?!_).*(backward|grad)", key)]
+    return {key: known[key] for key in methods}
 
 
 def _run_case(name, draw, targets):
