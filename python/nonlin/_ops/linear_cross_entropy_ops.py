@@ -103,7 +103,7 @@ class LinearLoss(Op):
         )  # fmt: skip
         check = functools.partial(self._of_logits.check_labels, weight.shape[0])
         with device.checking_labels(target, check):
-            divisor = arrays.get("divisor", chunked.divisor())
+            divisor: Any = arrays.get("divisor", chunked.divisor())
         if reduction == "mean" and "class_weight" in arrays:
             unit = chunked.rescale_class_weight(divisor)
             # The first sum of the weights may have overflowed.
