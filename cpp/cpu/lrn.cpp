@@ -1,6 +1,7 @@
-// Cuts the planes of cpu/kernels/lrn.h into tiles that stay in the cache with their margins.
+// Cuts the planes of ops/lrn.h into tiles that stay in the cache with their margins.
 #include <algorithm>
 #include <cmath>
+#include <memory>
 
 #include "cpu/access/elements.h"
 #include "cpu/backend.h"
@@ -47,16 +48,14 @@ struct Planes {
     }
   }
 
-  /// The elements in the windows of a region's elements, or with `mirrored`, whose windows hold
-  /// them.
-  Region grown(Region region, bool mirrored) const {
+  /// The elements in these windows around a region's elements.
+  Region grown(Region region, Window taps) const {
     const auto grow = [&](Range range, Reach reach, int64_t step, int64_t limit) {
-      if (mirrored) std::swap(reach.before, reach.after);
       return Range{std::max<int64_t>(range.begin - reach.before * step, 0),
                    std::min(range.end + reach.after * step, limit)};
     };
-    return {grow(region.lines, window.across_lines, 1, lines),
-            grow(region.places, window.along_line, window.step, places)};
+    return {grow(region.lines, taps.across_lines, 1, lines),
+            grow(region.places, taps.along_line, taps.step, places)};
   }
 };
 
@@ -109,19 +108,38 @@ class Patches {
   const Planes& planes_;
 };
 
-/// A gain above 2 or near underflow goes into the squares, which could otherwise underflow or lose
-/// its digits while the base is normal.
+/// Computes the results that are not finite again. It takes over the kernel's scratch.
 template <class T>
-LrnTile<T> tile_settings(const LrnCall& call, Window window) {
-  const bool extreme = call.gain > 2 || (call.gain > 0 && call.gain < 0x1p-100);
-  const int half = extreme ? std::max(std::ilogb(call.gain) >> 1, -100) : 0;
-  LrnTile<T> tile{};
-  tile.window = window;
-  tile.k = T(call.k);
-  tile.gain = T(std::ldexp(call.gain, -2 * half));
-  tile.prescale = T(std::ldexp(1.0, half));
-  tile.beta = T(call.beta);
-  return tile;
+void mend(const LrnCall& call, const LrnTile<T>& tile) {
+  const auto reader = [](Patch<const T> patch) {
+    return [=](int64_t line, int64_t place) -> double { return *patch.at(line, place); };
+  };
+  const UnboundedLrn<decltype(reader({}))> lrn{
+      call.k, call.gain, call.beta, tile.window, tile.x.region, reader(tile.x), reader(tile.dy)};
+
+  // Each shared term serves a whole window, so it is kept. The four buffers follow each other.
+  static_assert(sizeof(Unbounded) <= 4 * sizeof(T));
+  constexpr int kUnknown = std::numeric_limits<int>::min();
+  const auto [lines, places] = tile.dy.region;
+  const Patch<Unbounded> kept{reinterpret_cast<Unbounded*>(tile.scratch[0]),
+                              places.end - places.begin, tile.dy.region};
+  std::uninitialized_fill_n(kept.data, (lines.end - lines.begin) * kept.stride,
+                            Unbounded(0, kUnknown));
+  const auto shared = [&](int64_t line, int64_t place) {
+    Unbounded& term = *kept.at(line, place);
+    if (term.exponent == kUnknown) term = should_stop() ? 0 : lrn.shared(line, place);
+    return term;
+  };
+
+  const Region region = tile.out.region;
+  for (int64_t line = region.lines.begin; line < region.lines.end; ++line) {
+    for (int64_t place = region.places.begin; place < region.places.end; ++place) {
+      if (place % 64 == 0 && should_stop()) return;
+      T& result = *tile.out.at(line, place);
+      if (std::isfinite(result)) continue;
+      result = T(call.dy ? lrn.backward(line, place, shared) : lrn.forward(line, place));
+    }
+  }
 }
 
 template <class T>
@@ -147,18 +165,20 @@ void run(const LrnCall& call) {
 
   parallel_for(tiles, parts, [&](int part, int64_t begin, int64_t end) {
     const auto buffer = [&](int which) { return buffers[part * kBuffers + which]; };
-    LrnTile<T> tile = tile_settings<T>(call, planes.window);
+    LrnTile<T> tile{};
+    tile.window = planes.window;
+    tile.constants = LrnConstants<T>::of(call.k, call.gain, call.beta, bool(call.dy));
     for (int i = 0; i < kX; ++i) tile.scratch[i] = buffer(i);
     for (int64_t index = begin; index < end && !should_stop(); ++index) {
       const int64_t plane = index / (down * across);
       const int64_t line = index / across % down * tile_lines, place = index % across * tile_places;
       const Region region = {{line, std::min(line + tile_lines, planes.lines)},
                              {place, std::min(place + tile_places, planes.places)}};
-      const Region based = call.dy ? planes.grown(region, true) : region;
-      tile.x = x.read(plane, planes.grown(based, false), buffer(kX));
+      const Region based = call.dy ? planes.grown(region, planes.window.mirrored()) : region;
+      tile.x = x.read(plane, planes.grown(based, planes.window), buffer(kX));
       if (call.dy) tile.dy = dy.read(plane, based, buffer(kDy));
       tile.out = out.locate(plane, region, buffer(kOut));
-      (call.dy ? kernels.backward : kernels.forward)(tile);
+      if (!(call.dy ? kernels.backward : kernels.forward)(tile)) mend(call, tile);
       if (tile.out.data == buffer(kOut)) out.write(plane, tile.out);
     }
   });

@@ -13,12 +13,6 @@ using namespace cpu;
 NL_INLINE int64_t length(Range range) { return range.end - range.begin; }
 
 template <class T>
-NL_INLINE T* at(const Patch<T>& patch, int64_t line, int64_t place) {
-  return patch.data + (line - patch.region.lines.begin) * patch.stride +
-         (place - patch.region.places.begin);
-}
-
-template <class T>
 NL_INLINE Patch<T> packed(T* buffer, Region region) {
   return {buffer, length(region.places), region};
 }
@@ -63,7 +57,7 @@ struct Terms {
     const Range lines = patch.region.lines;
     const int64_t first = line - reach.before > lines.begin ? line - reach.before : lines.begin;
     const int64_t end = line + reach.after < lines.end ? line + reach.after + 1 : lines.end;
-    return [run = at(patch, first, place), step = step, taps = taps ? taps : end - first, floor](
+    return [run = patch.at(first, place), step = step, taps = taps ? taps : end - first, floor](
                auto spot) NL_LAMBDA { return sum_of_taps<kSquare>(spot, run, step, taps, floor); };
   }
 };
@@ -79,8 +73,8 @@ NL_INLINE Terms<T> padded_terms(const Patch<const T>& source, Window window, Ran
   if (length(wide) != length(known))
     memset(padded.data, 0, length(lines) * length(wide) * sizeof(T));
   for (int64_t line = lines.begin; line < lines.end; ++line) {
-    const T* from = at(source, line, known.begin);
-    T* to = at(padded, line, known.begin);
+    const T* from = source.at(line, known.begin);
+    T* to = padded.at(line, known.begin);
     for_each_place<Vec<T>>(length(known),
                            [&](auto spot) NL_LAMBDA { spot.store(to, term(spot.load(from))); });
   }
@@ -105,41 +99,33 @@ NL_INLINE bool has_taps_along(Window window) {
 
 template <class V>
 struct Quotients {
-  /// value / base^beta.
-  V by_power;
-  V base, inverse_base;
+  /// value / base^beta, and lift / base.
+  V by_power, lifted_inverse;
 };
 
 template <class V>
+constexpr double kLift = LrnConstants<typename V::Scalar>::lift;
+
+template <class V>
 NL_INLINE Quotients<V> divide(V value, V power, V base) {
-  return {value / power, base, 1 / base};
+  return {value / power, kLift<V> / base};
 }
 
 struct ThreeQuarters {
   template <class V>
   NL_INLINE Quotients<V> operator()(V value, V base) const {
-    const auto exactly = [&] NL_LAMBDA {
-      V root = sqrt(base);
-      return divide(value, root * sqrt(root), base);
-    };
     if constexpr (V::has_rsqrt_estimate && V::is_single) {
       // w is near base^(-1/4), and base w^4 = 1 - e.
       V inverse_root = base.rsqrt_estimate();
       V w = inverse_root * inverse_root.rsqrt_estimate();
       V square = w * w;
       V e = fma(-(base * square), square, 1);
-      V cube = square * w;
-      V quotient = value * fma(cube * e, fma(e, 21.0 / 32, 0.75), cube);
-      V fourth = square * square;
-      V inverse = fma(fourth, fma(e, e, e), fourth);
-      // A base of 0 or infinity makes e NaN.
-      auto usual = e < 1;
-      if (__builtin_expect(all(usual), true)) return {quotient, base, inverse};
-      Quotients<V> rare = exactly();
-      return {select(usual, quotient, rare.by_power), base,
-              select(usual, inverse, rare.inverse_base)};
+      V cube = square * w, fourth = square * square * kLift<V>;
+      return {value * fma(cube * e, fma(e, 21.0 / 32, 0.75), cube),
+              fma(fourth, fma(e, e, e), fourth)};
     } else {
-      return exactly();
+      V root = sqrt(base);
+      return divide(value, root * sqrt(root), base);
     }
   }
 };
@@ -166,25 +152,25 @@ struct AnyPower {
 template <class T, class Power, class Visit>
 NL_INLINE void for_each_quotient(const LrnTile<T>& tile, const Patch<const T>& values,
                                  Region region, Power power, Visit visit) {
-  const T k = tile.k, gain = tile.gain, prescale = tile.prescale;
+  const LrnConstants<T> constants = tile.constants;
   // Where it vanishes beside k, this keeps tiny squares from being subnormal, which is slow.
-  const T floor = k > gain * T(0x1p-60) ? Vec<T>::smallest_normal : 0;
+  const T floor = constants.k > constants.gain * T(0x1p-60) ? Vec<T>::smallest_normal : 0;
   const auto sweep = [&](const Terms<T>& terms, auto squares) NL_LAMBDA {
     for (int64_t line = region.lines.begin; line < region.lines.end; ++line) {
       const auto sums = terms.template sums_on<squares.value>(line, region.places.begin, floor);
-      const T* run = at(values, line, region.places.begin);
+      const T* run = values.at(line, region.places.begin);
       const auto finish = visit(line);
-      const T* later_x = at(tile.x, line + tile.window.across_lines.after + 1, region.places.begin);
+      const T* later_x = tile.x.at(line + tile.window.across_lines.after + 1, region.places.begin);
       for_each_place<Vec<T>>(length(region.places), [&](auto spot) NL_LAMBDA {
         // A tile's lines are too short for the hardware to get ahead of them.
         spot.prefetch(later_x);
         spot.prefetch(run + values.stride);
-        finish(spot, power(spot.load(run), fma(sums(spot), gain, k)));
+        finish(spot, power(spot.load(run), constants.base(sums(spot))));
       });
     }
   };
-  if (has_taps_along(tile.window) || prescale != 1) {
-    const auto square = [&](auto x) NL_LAMBDA { return fma(x * prescale, x * prescale, floor); };
+  if (has_taps_along(tile.window)) {
+    const auto square = [&](auto x) NL_LAMBDA { return fma(x, x, floor); };
     sweep(padded_terms(tile.x, tile.window, region.places, tile.scratch, square),
           std::false_type());
   } else {
@@ -192,93 +178,91 @@ NL_INLINE void for_each_quotient(const LrnTile<T>& tile, const Patch<const T>& v
   }
 }
 
-/// A base this near underflow may be a sum of subnormal squares, which have lost digits. A second
-/// pass with larger squares, which could overflow elsewhere, replaces just those results.
+/// Notices a result that is not finite.
 template <class T>
-constexpr T kFaintBase = Vec<T>::smallest_normal * 0x1p12;
+struct FiniteCheck {
+  Register<T> zero = 0;
+
+  NL_INLINE void add(auto spot, auto results) {
+    zero = zero + across_registers(spot.masked(results * 0), kAdd);
+  }
+  NL_INLINE bool has_passed() const { return !any(is_nan(zero)); }
+};
 
 template <class T, class Power>
-void forward_with(LrnTile<T> tile, Power power) {
+bool forward_with(const LrnTile<T>& tile, Power power) {
   const Region region = tile.out.region;
-  const bool may_be_faint = tile.k < kFaintBase<T>;
-  bool was_faint = false;
-  for (bool again = false;; again = true) {
-    for_each_quotient(tile, tile.x, region, power, [&](int64_t line) NL_LAMBDA {
-      return [&, y = at(tile.out, line, region.places.begin)](auto spot, auto quotients) NL_LAMBDA {
-        auto result = quotients.by_power;
-        if (may_be_faint) {
-          auto faint = (quotients.base < kFaintBase<T>)&(quotients.base > 0);
-          was_faint |= any(faint);
-          if (again) result = select(faint, result, spot.load(y));
-        }
-        spot.prefetch(y + tile.out.stride);
-        spot.store(y, result);
-      };
-    });
-    if (again || !was_faint) return;
-    tile.prescale *= 0x1p8;
-    tile.gain *= 0x1p-16;
-  }
+  const int64_t stride = tile.out.stride;
+  FiniteCheck<T> check;
+  for_each_quotient(tile, tile.x, region, power, [&](int64_t line) NL_LAMBDA {
+    return [&, y = tile.out.at(line, region.places.begin)](auto spot, auto quotients) NL_LAMBDA {
+      check.add(spot, quotients.by_power);
+      spot.prefetch(y + stride);
+      spot.store(y, quotients.by_power);
+    };
+  });
+  return check.has_passed();
 }
 
-/// dx = dy / base^beta - 2 gain beta x * (the sum of dy x / base^(beta + 1) over the windows that
-/// hold this x). This gives the first term and the terms of that sum.
+/// Leaves `own` and `shared` of LrnConstants in the scratch.
 template <class T, class Power>
 void backward_terms(const LrnTile<T>& tile, Power power) {
   const Region region = tile.dy.region;
   const int64_t place = region.places.begin;
   for_each_quotient(tile, tile.dy, region, power, [&](int64_t line) NL_LAMBDA {
-    return [x = at(tile.x, line, place), own = at(packed(tile.scratch[2], region), line, place),
-            shared = at(packed(tile.scratch[3], region), line, place),
-            prescale = tile.prescale](auto spot, auto quotients) NL_LAMBDA {
-      spot.store(own, quotients.by_power);
-      spot.store(shared, quotients.by_power * (spot.load(x) * prescale * quotients.inverse_base));
-    };
+    return [x = tile.x.at(line, place), own = packed(tile.scratch[2], region).at(line, place),
+            shared = packed(tile.scratch[3], region).at(line, place)](auto spot, auto quotients)
+               NL_LAMBDA {
+                 spot.store(own, quotients.by_power);
+                 spot.store(shared, quotients.by_power * quotients.lifted_inverse * spot.load(x));
+               };
   });
 }
 
 template <class T, class Run>
-NL_INLINE void with_power(T beta, Run run) {
+NL_INLINE auto with_power(T beta, Run run) {
   if (beta == 0.75) return run(ThreeQuarters());
   if (beta == 0.5 || beta == 1) return run(RootOrWhole{beta == 0.5});
-  run(AnyPower{beta});
+  return run(AnyPower{beta});
 }
 
 template <class T>
-void forward(const LrnTile<T>& tile) {
-  with_power(tile.beta, [&](auto power) NL_LAMBDA { forward_with(tile, power); });
+bool forward(const LrnTile<T>& tile) {
+  return with_power(tile.constants.beta,
+                    [&](auto power) NL_LAMBDA { return forward_with(tile, power); });
 }
 
 template <class T>
-void backward_result(const LrnTile<T>& tile) {
+bool backward_result(const LrnTile<T>& tile) {
   const Region region = tile.out.region;
   const Patch<T> own = packed(tile.scratch[2], tile.dy.region);
   const Patch<const T> shared = read_only(packed(tile.scratch[3], tile.dy.region));
-  const Window& window = tile.window;
-  const Window mirrored = {{window.across_lines.after, window.across_lines.before},
-                           {window.along_line.after, window.along_line.before},
-                           window.step};
-  const Terms<T> terms = has_taps_along(window)
+  const Window mirrored = tile.window.mirrored();
+  const Terms<T> terms = has_taps_along(mirrored)
                              ? padded_terms(shared, mirrored, region.places, tile.scratch,
                                             [](auto term) NL_LAMBDA { return term; })
                              : Terms<T>{shared, mirrored.across_lines, shared.stride, 0};
-  const T factor = -2 * tile.beta * tile.gain * tile.prescale;
+  const T factor = tile.constants.factor;
+  FiniteCheck<T> check;
   const int64_t place = region.places.begin;
   for (int64_t line = region.lines.begin; line < region.lines.end; ++line) {
     const auto sums = terms.template sums_on<false>(line, place);
-    const T *x = at(tile.x, line, place), *first = at(own, line, place);
-    T* dx = at(tile.out, line, place);
+    const T *x = tile.x.at(line, place), *first = own.at(line, place);
+    T* dx = tile.out.at(line, place);
     for_each_place<Vec<T>>(length(region.places), [&](auto spot) NL_LAMBDA {
       spot.prefetch(dx + tile.out.stride);
-      spot.store(dx, fma(spot.load(x) * factor, sums(spot), spot.load(first)));
+      auto result = fma(spot.load(x) * sums(spot), factor, spot.load(first));
+      check.add(spot, result);
+      spot.store(dx, result);
     });
   }
+  return check.has_passed();
 }
 
 template <class T>
-void backward(const LrnTile<T>& tile) {
-  with_power(tile.beta, [&](auto power) NL_LAMBDA { backward_terms(tile, power); });
-  backward_result(tile);
+bool backward(const LrnTile<T>& tile) {
+  with_power(tile.constants.beta, [&](auto power) NL_LAMBDA { backward_terms(tile, power); });
+  return backward_result(tile);
 }
 
 }  // namespace

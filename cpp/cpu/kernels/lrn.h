@@ -1,30 +1,9 @@
-// Local response normalization sees an array as planes of lines. The window has taps on the lines
-// around an element's own, taps along its line, or both.
+// The kernels of local response normalization work on a rectangle of a plane at a time.
 #pragma once
 
-#include <cstdint>
+#include "ops/lrn.h"
 
 namespace nonlin::cpu {
-
-struct Range {
-  int64_t begin, end;
-};
-
-/// How many taps there are on each side of an element.
-struct Reach {
-  int64_t before, after;
-};
-
-struct Window {
-  Reach across_lines, along_line;
-  /// The elements from one tap to the next along a line.
-  int64_t step;
-};
-
-/// A rectangle of a plane.
-struct Region {
-  Range lines, places;
-};
 
 template <class T>
 struct Patch {
@@ -32,13 +11,16 @@ struct Patch {
   T* data;
   int64_t stride;
   Region region;
+
+  NL_INLINE T* at(int64_t line, int64_t place) const {
+    return data + (line - region.lines.begin) * stride + (place - region.places.begin);
+  }
 };
 
 template <class T>
 struct LrnTile {
   Window window;
-  /// The base of the power is k + gain * (the sum of (x * prescale)^2).
-  T k, gain, prescale, beta;
+  LrnConstants<T> constants;
   /// Each region is the next one grown by a window, and cut to the plane. A forward has no `dy`.
   Patch<const T> x, dy;
   Patch<T> out;
@@ -46,10 +28,11 @@ struct LrnTile {
   T* scratch[4];
 };
 
+/// Each returns whether all its results are finite.
 template <class T>
 struct LrnKernels {
-  void (*forward)(const LrnTile<T>&);
-  void (*backward)(const LrnTile<T>&);
+  bool (*forward)(const LrnTile<T>&);
+  bool (*backward)(const LrnTile<T>&);
 };
 
 }  // namespace nonlin::cpu

@@ -42,7 +42,7 @@ void lrn(const Queue& queue, const LrnCall& call) {
                      call.gain,
                      call.beta,
                      common_type(call.out, x, call.dy)};
-  if (!needs_care(problem) && fits_in_tiles(problem, call.dy.has_value())) {
+  if (fits_in_tiles(problem, call.dy.has_value())) {
     with_arrays(queue, call, problem, [](const Queue& queue, const LrnProblem& packed) {
       if (!lrn_in_columns(queue, packed)) lrn_in_tiles(queue, packed);
     });

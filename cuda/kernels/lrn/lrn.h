@@ -1,13 +1,10 @@
 // Local response normalization, on packed arrays of one type. Every window is summed afresh, so
-// that a huge element cannot touch the windows after it. With base = k + gain * (the window's sum):
-//
-//   y = x / base^beta
-//   dx = dy / base^beta - 2 gain beta x * (the sum of dy x / base^(beta + 1) over the windows that
-//        hold this x)
+// that a huge element cannot touch the windows after it. ops/lrn.h has the formulas.
 #pragma once
 
 #include "cuda/kernels/threads.h"
 #include "math/power.h"
+#include "ops/lrn.h"
 
 namespace nonlin::cuda {
 
@@ -28,7 +25,42 @@ struct LrnProblem {
   DType dtype;
   const void *x = nullptr, *dy = nullptr;
   void* out = nullptr;
+
+  template <class T>
+  LrnConstants<T> constants() const {
+    return LrnConstants<T>::of(k, gain, beta, dy != nullptr);
+  }
 };
+
+/// Computes a result that this thread has stored again, if it is not finite. It is called last and
+/// not inlined, so that a kernel's own loops keep their registers.
+static __device__ __attribute__((noinline, unused)) void mend(const LrnProblem& problem,
+                                                              int64_t index) {
+  const auto load = [&](const void* array, int64_t at) {
+    return with_float_type(problem.dtype, [&]<class S>(S) {
+      return convert<double>(static_cast<const S*>(array)[at]);
+    });
+  };
+  if (fabs(load(problem.out, index)) < HUGE_VAL) return;
+  const WindowAxis &first = problem.first, &second = problem.second;
+  const int64_t places = second.length * problem.inner, place = index % places;
+  const int64_t line = index / places, top = line - line % first.length;
+  const auto reader = [&](const void* array) {
+    return [&, array](int64_t down, int64_t along) { return load(array, down * places + along); };
+  };
+  const UnboundedLrn<decltype(reader(nullptr))> lrn{
+      problem.k,
+      problem.gain,
+      problem.beta,
+      {{first.before, first.after}, {second.before, second.after}, problem.inner},
+      {{top, top + first.length}, {0, places}},
+      reader(problem.x),
+      reader(problem.dy)};
+  const auto shared = [&](int64_t down, int64_t along) { return lrn.shared(down, along); };
+  const double result = problem.dy ? lrn.backward(line, place, shared) : lrn.forward(line, place);
+  with_float_type(problem.dtype,
+                  [&]<class S>(S) { static_cast<S*>(problem.out)[index] = convert<S>(result); });
+}
 
 template <class T>
 struct BasePower {
@@ -48,16 +80,14 @@ struct BasePower {
   }
 };
 
-/// The quickest way, for parameters that need no care. Returns false if it has no kernel for them.
+/// The quickest way. Returns false if it has no kernel for the problem.
 bool lrn_in_columns(const Queue& queue, const LrnProblem& problem);
 
 bool fits_in_tiles(const LrnProblem& problem, bool is_backward);
-/// One pass through memory, for a window that fits and parameters that need no care.
+/// One pass through memory, for a window that fits.
 void lrn_in_tiles(const Queue& queue, const LrnProblem& problem);
 
-/// Whether the squares might underflow, or the gain lose its digits, while the base is normal.
-bool needs_care(const LrnProblem& problem);
-/// Several passes, for any window and parameters. The type is float32 or float64.
+/// Several passes, for any window. The type is float32 or float64.
 void lrn_in_passes(const Queue& queue, const LrnProblem& problem);
 
 }  // namespace nonlin::cuda

@@ -14,14 +14,13 @@ constexpr int kRun = 16;
 constexpr int64_t kLeastInner = 16;
 
 struct Columns {
-  const void *x, *dy;
-  void* out;
+  LrnProblem problem;
   int channels, inner, runs;
   /// The bytes from one channel to the next.
   int step;
   unsigned threads;
   QuickDivisor by_inner, by_runs;
-  float k, gain, factor, beta;
+  LrnConstants<float> constants;
 };
 
 /// base^-beta, in two factors that are normal if the base is. In float32 beta is 3/4, and the
@@ -96,7 +95,7 @@ class ColumnRun {
   }
 
   NL_DEVICE void store(const Vec<float> (&results)[length]) const {
-    S* first = static_cast<S*>(columns_.out) + first_;
+    S* first = static_cast<S*>(columns_.problem.out) + first_;
     if constexpr (kAdjacent) {
       Pack<S>::of(results).store(first);
     } else {
@@ -105,6 +104,13 @@ class ColumnRun {
         if (has(i)) *reinterpret_cast<S*>(at(first, i)) = convert<S>(results[i].r[0]);
       }
     }
+    float zero = 0;
+#pragma unroll
+    for (int i = 0; i < length; ++i) zero = fmaf(results[i].r[0], 0, zero);
+    if (zero == 0) return;
+#pragma unroll 1
+    for (int i = 0; i < length && has(i); ++i)
+      mend(columns_.problem, first_ + int64_t(i) * columns_.inner);
   }
 
  private:
@@ -123,7 +129,7 @@ NL_DEVICE float base_of(const Columns& columns, const float* x) {
   float squares = x[0] * x[0];
 #pragma unroll
   for (int tap = 1; tap <= 2 * kReach; ++tap) squares = fmaf(x[tap], x[tap], squares);
-  return fmaf(squares, columns.gain, columns.k);
+  return columns.constants.base(Vec<float>::of(squares)).r[0];
 }
 
 template <class S, int kReach, bool kAdjacent>
@@ -133,12 +139,12 @@ __global__ void __launch_bounds__(kThreads, 4)
   if (first_item() >= columns.threads) return;
   const Run run(columns, unsigned(first_item()));
   float x[Run::length + 2 * kReach];
-  run.load(columns.x, x);
+  run.load(columns.problem.x, x);
   Vec<float> y[Run::length];
 #pragma unroll
   for (int i = 0; i < Run::length; ++i) {
     y[i] = Vec<float>::of(
-        Decay<S>(base_of<kReach>(columns, x + i), columns.beta).times(x[i + kReach]));
+        Decay<S>(base_of<kReach>(columns, x + i), columns.constants.beta).times(x[i + kReach]));
   }
   run.store(y);
 }
@@ -151,13 +157,15 @@ __global__ void __launch_bounds__(kThreads, 2)
   const Run run(columns, unsigned(first_item()));
   constexpr int kHolders = Run::length + 2 * kReach;
   float x[kHolders + 2 * kReach], own[kHolders], shared[kHolders];
-  run.load(columns.x, x);
-  run.load(columns.dy, own);
+  run.load(columns.problem.x, x);
+  run.load(columns.problem.dy, own);
 #pragma unroll
   for (int i = 0; i < kHolders; ++i) {
     const float base = base_of<kReach>(columns, x + i), root = estimate::inverse_sqrt(base);
-    own[i] = Decay<S>(base, columns.beta).times(own[i]);
-    shared[i] = run.has(i - kReach) ? own[i] * (x[i + kReach] * root * root) : 0;
+    own[i] = Decay<S>(base, columns.constants.beta).times(own[i]);
+    shared[i] = run.has(i - kReach)
+                    ? own[i] * (float(LrnConstants<float>::lift) * root * root) * x[i + kReach]
+                    : 0;
   }
   Vec<float> dx[Run::length];
 #pragma unroll
@@ -165,7 +173,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     float sum = shared[i];
 #pragma unroll
     for (int tap = 1; tap <= 2 * kReach; ++tap) sum += shared[i + tap];
-    dx[i] = Vec<float>::of(fmaf(x[i + 2 * kReach] * columns.factor, sum, own[i + kReach]));
+    dx[i] =
+        Vec<float>::of(fmaf(x[i + 2 * kReach] * sum, columns.constants.factor, own[i + kReach]));
   }
   run.store(dx);
 }
@@ -173,9 +182,9 @@ __global__ void __launch_bounds__(kThreads, 2)
 template <class S, bool kAdjacent, int kReach = 1>
 void launch(const Queue& queue, const Columns& columns, int64_t reach) {
   if (reach == kReach) {
-    queue.launch(
-        columns.dy ? backward_columns<S, kReach, kAdjacent> : forward_columns<S, kReach, kAdjacent>,
-        grid_for(columns.threads), columns);
+    queue.launch(columns.problem.dy ? backward_columns<S, kReach, kAdjacent>
+                                    : forward_columns<S, kReach, kAdjacent>,
+                 grid_for(columns.threads), columns);
   } else if constexpr (kReach < kMostReach) {
     launch<S, kAdjacent, kReach + 1>(queue, columns, reach);
   }
@@ -200,9 +209,7 @@ bool lrn_in_columns(const Queue& queue, const LrnProblem& problem) {
       std::max({threads, 2 * channels, step}) > QuickDivisor::kLargest) {
     return false;
   }
-  const Columns columns{problem.x,
-                        problem.dy,
-                        problem.out,
+  const Columns columns{problem,
                         int(channels),
                         int(problem.inner),
                         int(runs),
@@ -210,10 +217,7 @@ bool lrn_in_columns(const Queue& queue, const LrnProblem& problem) {
                         unsigned(threads),
                         QuickDivisor(problem.inner),
                         QuickDivisor(runs),
-                        float(problem.k),
-                        float(problem.gain),
-                        float(-2 * problem.beta * problem.gain),
-                        float(problem.beta)};
+                        problem.constants<float>()};
   with_float_type(problem.dtype, [&, reach = before]<class S>(S) {
     if constexpr (sizeof(S) < 8)
       (is_adjacent ? launch<S, true> : launch<S, false>)(queue, columns, reach);

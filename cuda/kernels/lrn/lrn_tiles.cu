@@ -192,10 +192,27 @@ class Tile {
 template <class T>
 struct TileArguments {
   Tiling tiling;
-  Vec<T> k, gain, factor;
+  LrnConstants<T> constants;
   BasePower<T> power;
-  const void *x, *dy;
-  void* out;
+  LrnProblem problem;
+};
+
+/// Stores a thread's results, and at last mends those that are not finite.
+template <class S>
+struct TileResults {
+  const LrnProblem& problem;
+  Vec<Compute<S>> zero = 0;
+
+  NL_DEVICE void store(Cell cell, Vec<Compute<S>> result) {
+    static_cast<S*>(problem.out)[cell.index] = convert<S>(result.r[0]);
+    zero = fma(result, 0, zero);
+  }
+  NL_DEVICE void finish(const Tile<Compute<S>>& tile) const {
+    if (all(zero == 0)) return;
+    tile.for_each({}, [&](const Cell* cell) {
+      if (cell->is_inside) mend(problem, cell->index);
+    });
+  }
 };
 
 // A block loads a tile with the margins of its windows into shared memory, and sums them there.
@@ -207,12 +224,13 @@ __global__ void __launch_bounds__(kThreads)
   const Tile<Compute<S>> tile(arguments.tiling);
   const Margins window = arguments.tiling.window;
   V* x = tile.buffer(0);
-  tile.template load<S>(window, arguments.x, x);
+  tile.template load<S>(window, arguments.problem.x, x);
+  TileResults<S> results{arguments.problem};
   tile.template for_each_sum<true>({}, window, x, tile.buffer(1), [&](Cell cell, V squares) {
     if (!cell.is_inside) return;
-    V y = x[cell.slot] / arguments.power(fma(squares, arguments.gain, arguments.k));
-    static_cast<S*>(arguments.out)[cell.index] = convert<S>(y.r[0]);
+    results.store(cell, x[cell.slot] / arguments.power(arguments.constants.base(squares)));
   });
+  results.finish(tile);
 }
 
 // The same with twice the margins: the terms of the windows that hold the tile's elements are
@@ -224,18 +242,20 @@ __global__ void __launch_bounds__(kThreads)
   const Tile<Compute<S>> tile(arguments.tiling);
   const Margins window = arguments.tiling.window, holders = window.mirrored();
   V *x = tile.buffer(0), *own = tile.buffer(1), *shared = tile.buffer(2), *spare = tile.buffer(3);
-  tile.template load<S>(arguments.tiling.margins, arguments.x, x);
-  tile.template load<S>(holders, arguments.dy, own);
+  tile.template load<S>(arguments.tiling.margins, arguments.problem.x, x);
+  tile.template load<S>(holders, arguments.problem.dy, own);
   tile.template for_each_sum<true>(holders, window, x, spare, [&](Cell cell, V squares) {
-    V base = fma(squares, arguments.gain, arguments.k);
+    V base = arguments.constants.base(squares);
     own[cell.slot] = own[cell.slot] / arguments.power(base);
-    shared[cell.slot] = cell.is_inside ? own[cell.slot] * (x[cell.slot] / base) : V(0);
+    shared[cell.slot] =
+        cell.is_inside ? own[cell.slot] * (arguments.constants.lift / base) * x[cell.slot] : V(0);
   });
+  TileResults<S> results{arguments.problem};
   tile.template for_each_sum<false>({}, holders, shared, spare, [&](Cell cell, V sum) {
     if (!cell.is_inside) return;
-    V dx = fma(x[cell.slot] * arguments.factor, sum, own[cell.slot]);
-    static_cast<S*>(arguments.out)[cell.index] = convert<S>(dx.r[0]);
+    results.store(cell, fma(x[cell.slot] * sum, arguments.constants.factor, own[cell.slot]));
   });
+  results.finish(tile);
 }
 
 }  // namespace
@@ -250,9 +270,9 @@ void lrn_in_tiles(const Queue& queue, const LrnProblem& problem) {
     using T = Compute<S>;
     const Grid grid{tiling.planes * tiling.down * tiling.across, kThreads,
                     int(tiling.buffers(problem.dy) * tiling.cells() * sizeof(T))};
-    queue.launch(problem.dy ? backward_tile<S> : forward_tile<S>, grid,
-                 TileArguments<T>{tiling, problem.k, problem.gain, -2 * problem.beta * problem.gain,
-                                  BasePower<T>(problem.beta), problem.x, problem.dy, problem.out});
+    queue.launch(
+        problem.dy ? backward_tile<S> : forward_tile<S>, grid,
+        TileArguments<T>{tiling, problem.constants<T>(), BasePower<T>(problem.beta), problem});
   });
 }
 

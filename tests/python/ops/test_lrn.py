@@ -131,10 +131,11 @@ def test_one_odd_element_touches_only_its_windows(mode, axis, odd):
 
 @pytest.mark.parametrize("beta", [0.75, 0.5, 0.3, -0.3])
 @pytest.mark.usefixtures("kernels")
-def test_the_plain_formula_stands_outside_the_usual_range(beta):
+def test_zeros_infinities_and_squares_out_of_range(beta):
     x = np.array([0, 0, 0, 1e-30, 0, 0, 0, 1e30, 1, 0, 0, np.inf, 1, 0], np.float32)
     with np.errstate(all="ignore"):
-        expected = references.lrn(x, 3, 3, np.float32(beta), 0, axis=0)
+        expected = references.lrn(x.astype(np.float64), 3, 3, np.float32(beta), 0, axis=0)
+        expected = expected.astype(np.float32)
     np.testing.assert_allclose(nl.lrn(x, 3, 3, beta, 0, axis=0), expected, 1e-6)
 
 

@@ -49,8 +49,8 @@ def window_sums(values, axes, before, after):
     return values
 
 
-def lrn(x, size, alpha, beta, k, axis=1, mode="across", pad_before=None, dy=None):
-    """The result, or with `dy` the gradient."""
+def lrn(x, size, alpha, beta, k, axis=1, mode="across", pad_before=None, dy=None, adds_terms=False):
+    """The result, or with `dy` the gradient. `adds_terms` keeps its two terms from cancelling."""
     axes = [axis] if mode == "across" else [a for a in (1, 2, 3) if a != axis % 4]
     before = (size - 1) // 2 if pad_before is None else pad_before
     gain = x.dtype.type(alpha) / size ** len(axes)
@@ -58,7 +58,7 @@ def lrn(x, size, alpha, beta, k, axis=1, mode="across", pad_before=None, dy=None
     if dy is None:
         return x / base**beta
     shared = window_sums(dy * x / base ** (beta + 1), axes, size - 1 - before, before)
-    return dy / base**beta - 2 * gain * beta * x * shared
+    return dy / base**beta + 2 * gain * (abs(beta) if adds_terms else -beta) * x * shared
 
 
 def bilinear(x1, x2, weight, bias=0):
