@@ -39,6 +39,8 @@ struct Params {
   double y_low, y_high;
   /// A result of smaller magnitude becomes 0.
   double flush_below = 0;
+  /// For a row op that `has_shrunk_sum`: whether to take that sum. The backend sets it.
+  bool may_overflow = false;
 
   NL_INLINE double operator[](int index) const { return values[index]; }
 };

@@ -13,18 +13,29 @@ inline constexpr int kMaxSides = 3, kPlaceSums = 2;
 /// With `divisor`, nothing is computed but what a mean over these labels would divide by.
 enum class Reduction { none, sum, mean, divisor };
 
+/// A mean's terms and its divisor are both multiplied by this power of two, so that a row's loss
+/// stays in range where its weight is extreme or its logits are further apart than any number.
+NL_INLINE double scale_of_mean(double mean_weight) {
+  const double power = __builtin_bit_cast(
+      double, __builtin_bit_cast(uint64_t, mean_weight) & (uint64_t{0x7ff} << 52));
+  return power > 1         ? std::max(0.5 / power, 0x1p-64)
+         : power < 0x1p-32 ? std::min(0x1p-32 / power, 0x1p100)
+                           : 0.5;
+}
+
 /// Runs a struct of ops/rows. Arrays may have any strides, and types that differ.
 struct RowCall {
   /// Its place in ops/rows/list.h.
   int op;
   Params params;
-  /// `x`, `other` and `out` have one shape, whose last `row_rank` axes make a row. Without labels,
-  /// `out` may be one of the two inputs. No other output overlaps anything.
+  /// `x`, `other` and `out` have one shape, whose last `row_rank` axes make a row. Without labels
+  /// or values, `out` may be one of the two inputs. No other output overlaps anything.
   int row_rank;
   ArrayView x;
   OptionalView other = {}, out = {};
 
-  /// One for each row, or else their sum or mean, and the gradient that comes in for that.
+  /// One for each row, or else their sum or mean, and the gradient that comes in for that. A mean
+  /// is for an op whose values and results are in proportion to its parameters.
   OptionalView values = {}, dvalues = {};
   Reduction reduction = Reduction::none;
 

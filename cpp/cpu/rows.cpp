@@ -1,5 +1,7 @@
 // Backend::rows. The loop and the kernels see to the elements, and this to what each row has one
 // of: its label, its value and the gradient for that.
+#include <atomic>
+#include <cmath>
 #include <limits>
 #include <stdexcept>
 
@@ -7,6 +9,7 @@
 #include "cpu/backend.h"
 #include "cpu/runtime/float_mode.h"
 #include "cpu/runtime/isa.h"
+#include "math/unbounded.h"
 #include "ops/rows/list.h"
 
 namespace nonlin::cpu {
@@ -17,13 +20,14 @@ class RowRun {
  public:
   explicit RowRun(const RowCall& call)
       : call_(call),
+        params_(call.params),
         kernel_(selected_kernels().rows[call.op]->of<T>()),
         layout_(call.x, call.row_rank, kernel_.traits.is_local),
         is_reduced_(call.reduction != Reduction::none),
         weights_(call.weights ? 1 : 0, layout_.length),
         shared_{shared_side(0), shared_side(1), shared_side(2)},
         arrays_(tiled_arrays()),
-        loop_(layout_, arrays_, kernel_, call.params),
+        loop_(layout_, arrays_, kernel_, params_),
         group_labels_(call.labels ? loop_.slots() : 0, layout_.group_rows),
         group_totals_(is_reduced_ ? 1 : 0, layout_.groups) {
     kernel_.traits.check(call);
@@ -37,21 +41,30 @@ class RowRun {
   }
 
   void run() {
-    const Precise count = labels_ ? checked_weight_of_labels() : layout_.rows;
+    Unbounded count = labels_ ? checked_weight_of_labels() : double(layout_.rows);
     if (!call_.values && !call_.out && !call_.has_place_sums()) return;
     if (call_.reduction == Reduction::divisor) {
-      const T value = T(count);
+      const T value = T(double(count));
       return values_->write(0, 1, &value);
     }
-    divisor_ = call_.reduction == Reduction::mean ? double(count) : 1;
+    if (call_.reduction == Reduction::mean) {
+      const double scale = scale_of_mean(double(count / double(layout_.rows)));
+      for (double& parameter : params_.values) parameter *= scale;
+      divisor_ = double(count * scale);
+    }
     loop_.run(*this);
     for (int i = 0; i < kPlaceSums; ++i) {
       if (call_.place_sums[i]) add_up_slabs(loop_.slab_sums(i), *call_.place_sums[i]);
     }
+    if (has_overflowed_) {
+      RowCall again = call_;
+      again.out = {}, again.params.may_overflow = true;
+      return RowRun(again).run();
+    }
     if (!values_ || !is_reduced_) return;
-    Precise total = 0;
-    for (int64_t group = 0; group < layout_.groups; ++group) total += group_totals_[0][group];
-    const T value = divisor_ == 0 ? std::numeric_limits<T>::quiet_NaN() : T(total / divisor_);
+    const Unbounded total = sum_of(layout_.groups, [&](int64_t i) { return group_totals_[0][i]; });
+    const T value =
+        divisor_ == 0 ? std::numeric_limits<T>::quiet_NaN() : T(double(total / divisor_));
     values_->write(0, 1, &value);
   }
 
@@ -70,6 +83,8 @@ class RowRun {
   void after_finish(const RowTile<T>& tile, const TileOrigin& origin) const {
     if (!values_) return;
     const T* values = field(tile, kValue);
+    if (kernel_.traits.has_shrunk_sum && !params_.may_overflow && !are_finite(values, tile.rows))
+      has_overflowed_ = true;
     if (!is_reduced_) return values_->write(origin.row, tile.rows, values);
     group_totals_[0][origin.group] = sum_of(tile.rows, [&](int64_t row) { return values[row]; });
   }
@@ -85,17 +100,36 @@ class RowRun {
   }
 
  private:
-  /// For sums that are too few to vectorize.
-  using Precise = std::conditional_t<sizeof(T) == 4, double, long double>;
+  static bool are_finite(const T* values, int64_t count) {
+    int others = 0;
+#pragma omp simd reduction(| : others)
+    for (int64_t i = 0; i < count; ++i)
+      others |= !(std::abs(values[i]) <= std::numeric_limits<T>::max());
+    return !others;
+  }
 
-  /// In four chains, since one would wait for each addition.
-  static Precise sum_of(int64_t count, auto term) {
-    Precise a = 0, b = 0, c = 0, d = 0;
+  /// In four chains, since one would wait for each addition. Floats need no compensation.
+  static double plain_sum_of(int64_t count, auto term) {
+    struct Chain {
+      double sum = 0, lost = 0;
+      void add(double x) {
+        const double next = sum + x;
+        if (sizeof(T) == 8) lost += x - (next - sum);
+        sum = next;
+      }
+    } a, b, c, d;
     int64_t i = 0;
     for (; i + 4 <= count; i += 4)
-      a += term(i), b += term(i + 1), c += term(i + 2), d += term(i + 3);
-    for (; i < count; ++i) a += term(i);
-    return (a + b) + (c + d);
+      a.add(term(i)), b.add(term(i + 1)), c.add(term(i + 2)), d.add(term(i + 3));
+    for (; i < count; ++i) a.add(term(i));
+    const double sum = (a.sum + b.sum) + (c.sum + d.sum);
+    return std::isfinite(sum) ? sum + ((a.lost + b.lost) + (c.lost + d.lost)) : sum;
+  }
+
+  static Unbounded sum_of(int64_t count, auto term) {
+    const double sum = plain_sum_of(count, [&](int64_t i) { return double(term(i)); });
+    if (std::isfinite(sum)) return sum;
+    return {plain_sum_of(count, [&](int64_t i) { return double(term(i) * 0x1p-64); }), 64};
   }
 
   static T* field(const RowTile<T>& tile, RowField which) {
@@ -174,12 +208,11 @@ class RowRun {
     backend().rows(sum_of_last_axis({slabs[0], kTypeOf<T>, shape, strides}, sums));
   }
 
-  Precise checked_weight_of_labels() const {
+  Unbounded checked_weight_of_labels() const {
     constexpr int64_t kRun = 1024;
     const T* weights = weights_[0];
-    Precise total = 0;
-    for (int64_t row = 0; row < layout_.rows; row += kRun) {
-      int64_t buffer[kRun], kept = 0;
+    return sum_of(ceil_div(layout_.rows, kRun), [&](int64_t run) {
+      int64_t buffer[kRun], kept = 0, row = run * kRun;
       const int64_t count = std::min(kRun, layout_.rows - row);
       for (int64_t label : std::span(labels_->read(row, count, buffer), count)) {
         if (label == call_.ignore_index) [[unlikely]]
@@ -188,12 +221,12 @@ class RowRun {
           throw std::out_of_range("a label is no class");
         buffer[kept++] = label;
       }
-      total += weights ? sum_of(kept, [&](int64_t i) { return weights[buffer[i]]; }) : kept;
-    }
-    return total;
+      return weights ? sum_of(kept, [&](int64_t i) { return weights[buffer[i]]; }) : double(kept);
+    });
   }
 
   const RowCall& call_;
+  Params params_;
   const RowKernel<T>& kernel_;
   const RowLayout layout_;
   const bool is_reduced_;
@@ -201,9 +234,10 @@ class RowRun {
   const typename RowLoop<T>::Arrays arrays_;
   const RowLoop<T> loop_;
   const Scratch<int64_t> group_labels_;
-  const Scratch<Precise> group_totals_;
+  const Scratch<Unbounded> group_totals_;
   std::optional<Elements> labels_, values_, dvalues_;
   double divisor_ = 1;
+  mutable std::atomic<bool> has_overflowed_ = false;
 };
 
 }  // namespace

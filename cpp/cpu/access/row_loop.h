@@ -127,6 +127,7 @@ class RowLoop {
       T* fields = fields_[slot] + block * kRowFields * pitch_;
       std::fill_n(fields + kFrameScale * pitch_, pitch_, 1);
       std::fill_n(fields + kFrameShift * pitch_, pitch_, 0);
+      std::fill_n(fields + kFrameGain * pitch_, pitch_, kFirstGain<T>);
     }
     for (int i = 0; i < kPlaceSums && group % slab_groups_ == 0; ++i) {
       if (arrays_.has_place_sums[i])

@@ -39,13 +39,15 @@ struct Frames {
       const Place<R, true> at{row, tile.rows - row};
       // The lanes past the last row get sums that are content with their frame.
       Totals<R> totals{};
-      totals.frame = {at.load(field(cpu::kFrameScale), 1), at.load(field(cpu::kFrameShift))};
+      totals.frame = {at.load(field(cpu::kFrameScale), 1), at.load(field(cpu::kFrameShift)),
+                      at.load(field(cpu::kFrameGain), 1)};
       for_each_sum(
           op, [&](int i) NL_LAMBDA { totals.sums[i] = at.load(field(cpu::kSums + i), i == 0); });
       if (Frame<R> next; may_reframe && any(op.reframe(totals, next))) {
         for (int64_t first = 0; first < blocks * cpu::kRowFields; first += cpu::kRowFields) {
           at.store(field(first + cpu::kFrameScale), next.scale);
           at.store(field(first + cpu::kFrameShift), next.shift);
+          at.store(field(first + cpu::kFrameGain), next.gain);
         }
         is_done = false;
         continue;

@@ -61,7 +61,7 @@ struct RowStages {
 
   static NL_INLINE typename Info::Known known(auto sweep) {
     if constexpr (Info::reframes) {
-      return {sweep.get(kFrameScale), sweep.get(kFrameShift)};
+      return {sweep.get(kFrameScale), sweep.get(kFrameShift), sweep.get(kFrameGain)};
     } else {
       return sweep.get(kRowMax);
     }

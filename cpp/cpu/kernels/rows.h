@@ -14,6 +14,7 @@ enum RowField {
   kRowMax,
   kFrameScale,
   kFrameShift,
+  kFrameGain,
   kSums,
   kDvalue = kSums + kMaxRowSums,
   kLabelX,
@@ -21,9 +22,9 @@ enum RowField {
   kIsIgnored,
   kValue,
   kAtLabel,
-  kRowFields,
-  /// An op that reframes has none of the last six, and keeps the members of its Row there.
+  /// An op that reframes has none of the last six, and keeps up to eight members of its Row here.
   kFinished = kDvalue,
+  kRowFields = kFinished + 8,
 };
 
 template <class T>

@@ -19,7 +19,8 @@ NL_INLINE V product_unless_zero(V factor, V x) {
 /// smoothing make the target `kDense`.
 template <class V, bool kDense>
 struct CrossEntropy {
-  /// After those of LogSum come the sums of c, and of c (max - x).
+  /// After those of LogSum come the sums of c, and of c (max - x) / 2, which cannot overflow in its
+  /// factor.
   static constexpr int kCoefficients = 2, kGaps = 3;
   static constexpr RowTraits traits = {.sums = kDense ? 4 : 2,
                                        .needs_max = true,
@@ -35,12 +36,14 @@ struct CrossEntropy {
   V keep, spread;
 
   NL_INLINE explicit CrossEntropy(const Params& p) : keep(p[0]), spread(p[1]) {}
+  /// As multiplying the parameters does, for a GPU that finds the factor itself.
+  NL_INLINE void scale_by(V factor) { keep = keep * factor, spread = spread * factor; }
 
   NL_INLINE V reduce(Element<V> e, V max, V* terms) const {
     V t = e.x - max;
     if constexpr (kDense) {
       V c = terms[kCoefficients] = coefficient(e);
-      terms[kGaps] = product_unless_zero(c, -t);
+      terms[kGaps] = product_unless_zero(c, half_gap(max, e.x));
     }
     return LogSum<V>::reduce(t, terms);
   }
@@ -48,18 +51,18 @@ struct CrossEntropy {
   NL_INLINE void rebase(V* sums, V drop) const {
     LogSum<V>::rebase(sums, drop);
     if constexpr (kDense)
-      sums[kGaps] = sums[kGaps] + product_unless_zero(sums[kCoefficients], drop);
+      sums[kGaps] = sums[kGaps] + product_unless_zero(sums[kCoefficients], 0.5 * drop);
   }
 
   NL_INLINE Row finish(Totals<V> totals) const {
     V others = LogSum<V>::sum_minus_one(totals.sums), dloss = totals.dvalue;
     V own = keep * totals.label_weight, drop = totals.max - totals.label_x;
-    V all = own, gaps = product_unless_zero(own, drop);
+    V all = own, gaps = product_unless_zero(own, half_gap(totals.max, totals.label_x));
     if constexpr (kDense) all = all + totals.sums[kCoefficients], gaps = gaps + totals.sums[kGaps];
 
     // With no coefficient a row adds nothing, even if it is all -infinity. A NaN must still show.
     others = select(all == 0, pass_nan(others, V(0)), others);
-    V loss = all * log1p(others) + gaps, scale = dloss * all / (1 + others);
+    V loss = fma(gaps, 2, all * log1p(others)), scale = dloss * all / (1 + others);
     V from_softmax = product_unless_zero(scale, exp_nonpositive(-drop));
     // The largest class's p - 1 is minus the others' share, which has the digits.
     V at_label = kDense ? fma(-dloss, fma(spread, totals.label_weight, own), from_softmax)
@@ -74,6 +77,7 @@ struct CrossEntropy {
     return kDense ? fma(-row.dloss, coefficient(kept), from_softmax) : from_softmax;
   }
 
+  static NL_INLINE V half_gap(V max, V x) { return fma(x, -0.5, 0.5 * max); }
   NL_INLINE V coefficient(Element<V> e) const { return fma(e.other, keep, spread) * e.sides[0]; }
 };
 

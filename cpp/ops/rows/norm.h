@@ -13,11 +13,12 @@ namespace nonlin::NL_ISA {
 
 template <class V>
 struct Standardized {
-  Frame<V> frame;
+  /// Those of a Frame.
+  V scale, shift;
   /// The first is in that frame. The second is what the frame has left of the mean, in deviations.
   V inverse_deviation, offset;
 
-  NL_INLINE V of(V x) const { return fma(frame.of(x), inverse_deviation, -offset); }
+  NL_INLINE V of(V x) const { return fma(fma(x, scale, -shift), inverse_deviation, -offset); }
 };
 
 /// Sum 0 is that of the squares. Only a layer norm has sum kDeviations, that of d.
@@ -49,8 +50,10 @@ struct Moments {
     V centre = frame.shift + m;
     auto cancels = (m * m >= 0.6 * mean_square) & (abs(centre - frame.shift) > 0);
     V factor = select(overflows, kShrink, select(underflows, kGrow, V(1)));
-    next = {frame.scale * factor, select(overflows | underflows, frame.shift * factor,
-                                         select(cancels, centre, frame.shift))};
+    next = {
+        frame.scale * factor,
+        select(overflows | underflows, frame.shift * factor, select(cancels, centre, frame.shift)),
+        frame.gain};
     return overflows | underflows | cancels;
   }
 
@@ -59,11 +62,12 @@ struct Moments {
     V m = mean(totals), variance = max(fma(-m, m, totals.sums[0] * share), 0);
     V inverse = inverse_sqrt(padded(variance, frame));
     auto is_shrunk = frame.scale < 1;
-    if (__builtin_expect(!any(is_shrunk), true)) return {frame, inverse, m * inverse};
+    if (__builtin_expect(!any(is_shrunk), true))
+      return {frame.scale, frame.shift, inverse, m * inverse};
     // So small a scale would lose the row's small entries, and beside no variance it has lost eps.
     auto is_constant = is_shrunk & (variance == 0);
     V back = select(is_shrunk, select(is_constant, 1, V(0x1p-8)) / frame.scale, 1);
-    return {{frame.scale * back, frame.shift * back},
+    return {frame.scale * back, frame.shift * back,
             select(is_constant, inverse_sqrt(eps), inverse / back),
             select(is_constant, 0, m * inverse)};
   }
@@ -89,21 +93,55 @@ struct Norm : Moments<V, 1> {
 
 /// With z the standardized x and g = dy weight, dx = (g - mean(g) - z mean(g z)) / deviation. An
 /// RMS norm has no mean(g). The place sums are the gradients of the weight and the bias.
+///
+/// The sums take g times the frame's gain. The first gain is so large that an underflow costs dx
+/// less than the smallest number, unless the deviation is tiny.
 template <class V>
 struct NormBackward : Moments<V, 2> {
   static constexpr int kProducts = 1, kGradients = 3;
   static constexpr RowTraits traits = {.sums = 4, .has_other = true, .sides = 1};
   struct Row {
     Standardized<V> z;
-    V mean_gradient, alignment;
+    /// The last takes the gain away again, and divides by the deviation.
+    V gain, mean_gradient, alignment, factor;
   };
   using Moments<V, 2>::Moments;
 
   NL_INLINE int sums_in_use() const { return this->is_centred ? 4 : 2; }
   NL_INLINE void reduce(Element<V> e, Frame<V> frame, V* terms) const {
-    V d = terms[2] = frame.of(e.x), g = terms[kGradients] = e.other * e.sides[0];
+    V d = terms[2] = frame.of(e.x), g = terms[kGradients] = e.other * frame.gain * e.sides[0];
     terms[0] = d * d;
     terms[kProducts] = g * d;
+  }
+  NL_INLINE MaskOf<V> reframe(const Totals<V>& totals, Frame<V>& next) const {
+    constexpr double kFirst = kFirstGain<typename V::Scalar>;
+    // The gain jumps up at most once, and its steps down from there miss the first one.
+    constexpr double kHighestGain = V::is_single ? 0x1p121 : 0x1p1001,
+                     kStep = V::is_single ? 0x1p-48 : 0x1p-350,
+                     kLowGain = V::is_single ? 0x1p-100 : 0x1p-720;
+    constexpr double kFaint = V::smallest_normal * kFirst, kLarge = V::largest * kStep;
+    auto moves = Moments<V, 2>::reframe(totals, next);
+    Frame<V> frame = totals.frame;
+    V size = this->padded(totals.sums[0] * this->share, frame);
+    V products = abs(totals.sums[kProducts] * this->share);
+    V gradients = this->is_centred ? abs(totals.sums[kGradients] * this->share) : V(0);
+    auto is_first = frame.gain == kFirst;
+    auto grows = is_first & (products < kFaint) & (size * kFirst < frame.scale * frame.scale);
+    // A deviation that has overflowed would make the last factor subnormal.
+    auto shrinks = (products > kLarge * min(size, 1)) | (gradients > kLarge) |
+                   is_nan(products + gradients) | (is_first & (frame.scale < 1));
+    if (__builtin_expect(!any(grows | shrinks), true)) return moves;
+
+    // This waits until the squares are in range, and then brings their mean near 1.
+    V gain = select(shrinks, select(is_first, 1, frame.gain * kStep), kHighestGain);
+    auto changes = (grows | shrinks) & (next.scale == frame.scale) & (frame.gain > kLowGain) &
+                   (size < V::infinity);
+    V to_one = select(totals.sums[0] > 0, bits_and(1 / sqrt(size), V::infinity), 1);
+    V scale = clamp(frame.scale * to_one, V::smallest_normal, 1 / V::smallest_normal);
+    next = {select(changes, scale, next.scale),
+            select(changes, frame.shift * (scale / frame.scale), next.shift),
+            select(changes, gain, frame.gain)};
+    return moves | changes;
   }
   NL_INLINE Row finish(const Totals<V>& totals) const {
     Standardized<V> z = this->standardized(totals);
@@ -111,13 +149,14 @@ struct NormBackward : Moments<V, 2> {
     V covariance = fma(-this->mean(totals), mean_gradient, totals.sums[kProducts] * this->share);
     V inverse = z.inverse_deviation;
     if (__builtin_expect(any(totals.frame.scale < 1), false)) {
-      inverse = min(inverse * (z.frame.scale / totals.frame.scale), V::largest);
+      inverse = min(inverse * (z.scale / totals.frame.scale), V::largest);
     }
-    return {z, mean_gradient, covariance * inverse};
+    V gain = totals.frame.gain;
+    return {z, gain, mean_gradient, covariance * inverse, z.inverse_deviation / gain * z.scale};
   }
   NL_INLINE V result(Row row, Element<V> e) const {
-    V rest = fma(-row.z.of(e.x), row.alignment, e.other * e.sides[0] - row.mean_gradient);
-    return rest * row.z.inverse_deviation * row.z.frame.scale;
+    V g = e.other * row.gain * e.sides[0];
+    return fma(-row.z.of(e.x), row.alignment, g - row.mean_gradient) * row.factor;
   }
   NL_INLINE void place_terms(Row row, Element<V> e, V* terms) const {
     terms[0] = e.other * row.z.of(e.x);

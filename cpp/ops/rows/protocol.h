@@ -34,7 +34,10 @@ namespace nonlin {
 
 inline constexpr int kMaxRowSums = 4;
 /// How often a row's sums are taken again at most. No op asks for as many.
-inline constexpr int kMaxReframes = 8;
+inline constexpr int kMaxReframes = 16;
+/// The gain of a row's first frame.
+template <class T>
+inline constexpr double kFirstGain = sizeof(T) == 4 ? 0x1p24 : 0x1p200;
 
 struct RowTraits {
   int sums;
@@ -54,6 +57,8 @@ struct RowTraits {
   bool is_rare = false;
   /// Its finish() reads `dvalue` though the row has no value, which costs a GPU registers.
   bool is_value_gradient = false;
+  /// Its last sum is a MeanOfSums's shrunk one. A CPU takes that only once a value is not finite.
+  bool has_shrunk_sum = false;
   /// An x whose terms are all 0 beside an `other` of 0, if there is one. A CPU fills the lanes past
   /// a row's end with it, and otherwise has to mask their terms.
   double neutral_x = std::numeric_limits<double>::quiet_NaN();
@@ -88,10 +93,10 @@ struct Element {
   }
 };
 
-/// A change of units for one row. At first it is none.
+/// A change of units for one row. At first it is none for x. `gain` is a factor for `other`.
 template <class V>
 struct Frame {
-  V scale, shift;
+  V scale, shift, gain;
 
   NL_INLINE V of(V x) const { return fma(x, scale, -shift); }
 };

@@ -30,8 +30,10 @@ struct RowLaunch : scalar::RowOpInfo<Op, V> {
 // the rows lie side by side. A very long row is cut into pieces, and takes two launches.
 template <class Op, class V, class Row, class Share, int kMostThreads>
 __global__ void __launch_bounds__(kMostThreads, 1)
-    run_rows(const __grid_constant__ Op op, const __grid_constant__ Rows rows,
+    run_rows(const __grid_constant__ Op given, const __grid_constant__ Rows rows,
              const __grid_constant__ RowExtras extras) {
+  Op op = given;
+  if constexpr (Op::traits.has_labels) op.scale_by(extras.divisor.scale());
   const Stage stage = Share::holds ? Stage::all : rows.stage;
   const unsigned tile = Share::holds ? blockIdx.x : rows.by_blocks.quotient(blockIdx.x);
   const int piece = Share::holds ? 0 : blockIdx.x - tile * rows.blocks;

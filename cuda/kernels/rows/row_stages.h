@@ -31,7 +31,7 @@ class RowStages {
   NL_DEVICE RowStages(const Op& op, const Rows& rows, const RowExtras& extras, const Team& team,
                       Share& share)
       : op_(op), rows_(rows), extras_(extras), team_(team), share_(share) {
-    totals_.frame = {1, 0};
+    totals_.frame = {1, 0, kFirstGain<T>};
     if constexpr (Op::traits.has_labels) load_label();
   }
 

@@ -10,10 +10,8 @@ namespace {
 /// A row op that adds up the values, or else what the labels add to the divisor of a mean.
 struct Total {
   using V = Vec<double>;
-  static constexpr RowTraits traits = {.sums = 1};
-  struct Row {
-    V value;
-  };
+  static constexpr RowTraits traits = {.sums = 2};
+  using Mean = scalar::MeanOfSums<V>;
   Divisor divisor;
   bool of_labels = false;
   double classes = 0, ignore_index = 0;
@@ -28,9 +26,10 @@ struct Total {
   }
   NL_INLINE void reduce(scalar::Element<V> e, V, V* terms) const {
     terms[0] = of_labels ? V(weight_of(e.x.r[0])) : e.x;
+    terms[1] = terms[0] * Mean::kShrink;
   }
-  NL_INLINE Row finish(scalar::Totals<V> totals) const {
-    return {divisor.value() == 0 ? V(V::nan) : totals.sums[0] / divisor.value()};
+  NL_INLINE Mean::Row finish(scalar::Totals<V> totals) const {
+    return Mean{divisor.value() == 0 ? V::nan : divisor.value(), true}.finish(totals);
   }
 
   void run(const Queue& queue, const ArrayView& x, const ArrayView& out) const {
@@ -62,12 +61,9 @@ void rows(const Queue& queue, const RowCall& call) {
   std::optional<Input> labels, weights, dvalues;
   if (call.labels) extras.labels = Strided<>(labels.emplace(queue, *call.labels).view());
   if (call.weights) extras.weights = weights.emplace(queue, *call.weights, compute).data();
-  const Total count{{1},
-                    true,
-                    double(call.length()),
-                    double(call.ignore_index),
-                    extras.weights,
-                    call.is_in_double()};
+  const bool is_mean = call.reduction == Reduction::mean;
+  const Total count{{is_mean ? double(call.rows()) : 1}, true,           double(call.length()),
+                    double(call.ignore_index),           extras.weights, call.is_in_double()};
   if (call.reduction == Reduction::divisor) {
     if (call.values) count.run(queue, labels->view(), *call.values);
     return;
@@ -83,11 +79,10 @@ void rows(const Queue& queue, const RowCall& call) {
     extras.values = Strided<>(is_reduced ? each_value : values.emplace(queue, *call.values).view());
   }
 
-  const bool is_mean = call.reduction == Reduction::mean;
-  const Scratch<double> label_total(queue, is_mean && labels ? 1 : 0);
-  extras.divisor = {is_mean ? double(call.rows()) : 1, label_total.data()};
-  if (label_total.data()) {
-    count.run(queue, labels->view(), Layout(label_total.data(), DType::float64, {1}));
+  const Scratch<double> mean_weight(queue, is_mean && labels ? 1 : 0);
+  extras.divisor = {count.divisor.count, is_mean, mean_weight.data()};
+  if (mean_weight.data()) {
+    count.run(queue, labels->view(), Layout(mean_weight.data(), DType::float64, {1}));
   }
 
   with_float_type(plan.access == RowAccess::general ? compute : call.x.dtype,

@@ -6,12 +6,17 @@
 
 namespace nonlin::cuda {
 
-/// A number that the host knows, or else one that an earlier kernel has left on the GPU.
+/// What the rows' values are divided by, in the scale of scale_of_mean().
 struct Divisor {
-  double known;
-  const double* computed = nullptr;
+  /// For a mean, the number of rows.
+  double count = 1;
+  bool is_mean = false;
+  /// With labels, an earlier kernel has left their weight over that number on the GPU.
+  const double* mean_weight = nullptr;
 
-  NL_INLINE double value() const { return computed ? *computed : known; }
+  NL_INLINE double weight() const { return mean_weight ? *mean_weight : 1; }
+  NL_INLINE double scale() const { return is_mean ? scale_of_mean(weight()) : 1; }
+  NL_INLINE double value() const { return weight() * scale() * count; }
 };
 
 /// What each row has one of, and the weights. An array that is not there has no data.
@@ -21,7 +26,7 @@ struct RowExtras {
   const void* weights = nullptr;
   int64_t ignore_index = -1;
   /// Of `dvalues`.
-  Divisor divisor = {1};
+  Divisor divisor = {};
   /// If given, each row's finish() goes here.
   void* finished = nullptr;
 };

@@ -11,7 +11,9 @@ void launch_op(const Queue& queue, const RowCall& call, RowPlan& plan, const Row
   using V = Vec<std::conditional_t<kIsHalf<S>, scalar::HalfResult, S>>;
   using Op = Function<V>;
   Op::traits.check(call);
-  const Op op = scalar::make_op<Op>(call.params);
+  Params params = call.params;
+  params.may_overflow = true;
+  const Op op = scalar::make_op<Op>(params);
   if constexpr (RowLaunch<Op, V>::has_place_sums) {
     if (call.has_place_sums()) return launch_with_place_sums<V, S>(queue, op, call, plan, extras);
   }

@@ -91,7 +91,8 @@ class Loss(Op):
     def in_blocks(self, blocks: Blocks, values: Values, types: Mapping[str, DType]) -> Values:
         """A mean is the blocks' sums over one divisor, which counts the labels of them all."""
         values, shape = dict(values), values["logits"].shape
-        divisor: Any = np.float64(math.prod(np.delete(shape, self.axis).tolist()))
+        count = math.prod(np.delete(shape, self.axis).tolist())
+        divisor: Any = np.float64(count)
         if np.ndim(values["target"]) < len(shape):
             values["target"], divisor = self.labels_in_blocks(
                 blocks, values["target"], values.get("weight"), shape[self.axis]
@@ -110,8 +111,10 @@ class Loss(Op):
                 }
                 results[name] = blocks.map(Backward(**summed), scaled, {OUT: dtype})[OUT]
             else:
-                total = blocks.map(Forward(**summed), values, {OUT: FLOAT64})[OUT]
-                results[name] = divided(blocks, total, divisor, dtype)
+                share = _ShareOfMean(**summed, count=count)
+                total = blocks.map(share, values, {OUT: FLOAT64})[OUT]
+                mean_weight = divided(blocks, divisor, max(count, 1), FLOAT64)
+                results[name] = divided(blocks, total, mean_weight, dtype)
         return results
 
     def labels_in_blocks(
@@ -204,6 +207,22 @@ class Backward(Loss, Gradient):
         dloss, dlogits = call.checked_dloss(values["dloss"]), call.new_gradient()
         call.run(None, dloss, dlogits)
         return {OUT: dlogits}
+
+
+@dataclass
+class _ShareOfMean(Underived, Loss):
+    """Takes a block's values. Gives its losses' sum over `count`, even where the sum overflows."""
+
+    count: int = 1
+    stored_name = "cross_entropy_ops.ShareOfMean"
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        call = _Call(replace(self, reduction="none"), device, values)
+        losses, share = call.new_loss(), device.empty((), FLOAT64)
+        call.run(losses, None, None)
+        every_axis = tuple(range(losses.ndim))
+        rows.run(device.own_backend, "sum", [max(self.count, 1)], every_axis, losses, values=share)
+        return {OUT: share}
 
 
 class _LabelWeight(Underived, Loss):
