@@ -50,7 +50,7 @@ struct XLogY {
       for_y = select(is_lost, (split(dy) * split(x) / split(y)).saturated(), for_y);
     }
     V for_x = select((x == 0) & (y <= 0), 0, dy * Log<V>().value(y));
-    return {pass_nan(x, for_x), pass_nan(y, select(x == 0, 0, for_y))};
+    return {select(dy == 0, 0, pass_nan(x, for_x)), pass_nan(y, select(x == 0, 0, for_y))};
   }
 
   static NL_INLINE MaskOf<V> is_ordinary(V x) { return (abs(x) > 0) & (abs(x) < V::infinity); }

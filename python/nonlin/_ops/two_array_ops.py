@@ -13,7 +13,7 @@ from nonlin._device.outputs import result_array, unaliased, unaliased_or_same
 from nonlin._ops import elementwise
 from nonlin._ops.activations.declaration import Declaration
 from nonlin._ops.broadcast_sums import Tile, stretched_axes, sum_into, summed_formula
-from nonlin._ops.dispatch import call
+from nonlin._ops.dispatch import apply, call
 from nonlin._ops.gradients import gradient_arrays
 from nonlin._ops.op import OUT, Gradient, Op, Values
 from nonlin._ops.signature import Shapes, Signature, broadcast_axes
@@ -140,5 +140,9 @@ class Backward(TwoArrays, Gradient):
     def formula(self, xp: Any, values: Values) -> Values:
         shape = xp.broadcast_shapes(*(value.shape for value in values.values()))
         a, b, dy = (xp.broadcast_to(values[name], shape) for name in (*self.rule.names, "dy"))
-        terms = dict(zip(self.rule.names, self.rule.formula(xp, a, b, dy), strict=True))
+        forward, names = Forward(self.function, self.name, self.activation), self.rule.names
+        partials = self.rule.formula(
+            xp, lambda *pair: apply(forward, dict(zip(names, pair, strict=True))), a, b, dy
+        )
+        terms = dict(zip(names, partials, strict=True))
         return {name: summed_formula(xp, terms[name], values[name].shape) for name in self.need}

@@ -1,6 +1,7 @@
 """What each function of two arrays has of its own: its names, its kernels and its formula."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -14,6 +15,7 @@ from nonlin._ops.elementwise import Recipe
 
 #: Each link's kernel, its operands with None for the result before, and where its own is stored.
 Chain = list[tuple[Kernel, tuple[Array | None, ...], Any]]
+Function = Callable[[Any, Any], Any]
 
 
 @dataclass
@@ -28,8 +30,8 @@ class Rule(ABC):
         """The one in cpp/ops/list.h that has both the value and the partials."""
 
     @abstractmethod
-    def formula(self, xp: Any, a: Any, b: Any, dy: Any) -> tuple[Any, Any]:
-        """The partials, for arrays of one shape."""
+    def formula(self, xp: Any, f: Function, a: Any, b: Any, dy: Any) -> tuple[Any, Any]:
+        """The partials of f, which is the function itself, for arrays of one shape."""
 
     def value(self, dtype: DType, a: Array, b: Array, out: Array) -> Chain:
         return [(Kernel(str(self.struct(dtype)), (), Pass.binary), (a, b), out)]
@@ -46,7 +48,7 @@ class Prelu(Rule):
     def struct(self, dtype: DType) -> str:
         return "prelu"
 
-    def formula(self, xp: Any, a: Any, b: Any, dy: Any) -> tuple[Any, Any]:
+    def formula(self, xp: Any, f: Function, a: Any, b: Any, dy: Any) -> tuple[Any, Any]:
         return dy * xp.where(a < 0, b, 1), dy * xp.where(a < 0, a, 0)
 
 
@@ -56,7 +58,7 @@ class LogAddExp(Rule):
     def struct(self, dtype: DType) -> str:
         return "logaddexp"
 
-    def formula(self, xp: Any, a: Any, b: Any, dy: Any) -> tuple[Any, Any]:
+    def formula(self, xp: Any, f: Function, a: Any, b: Any, dy: Any) -> tuple[Any, Any]:
         lead = xp.where(xp.isinf(a) & (a == b), 0, a - b)
         return dy * catalog.sigmoid(lead), dy * catalog.sigmoid(-lead)
 
@@ -67,10 +69,14 @@ class XLogY(Rule):
     def struct(self, dtype: DType) -> str:
         return "xlogy"
 
-    def formula(self, xp: Any, a: Any, b: Any, dy: Any) -> tuple[Any, Any]:
+    def formula(self, xp: Any, f: Function, a: Any, b: Any, dy: Any) -> tuple[Any, Any]:
         is_flat = (a == 0) & (b <= 0)
         x, y = xp.where(is_flat, 0, a), xp.where(is_flat, 1, b)
-        return dy * xp.log(y), dy * x / y
+        # Forward mode differentiates dy * log(y) at a dy of 0. As xlogy, it keeps a tangent of 0
+        # from meeting an infinity. The shift only steps off the flat part, where y is held fixed.
+        is_shifted = (dy == 0) & (y <= 0)
+        for_x = f(xp.where(is_shifted, dy + 1, dy), xp.where(is_shifted, xp.sign(y), y))
+        return for_x, dy * x / y
 
 
 class Gated(Rule):
@@ -83,7 +89,7 @@ class Gated(Rule):
         own = self._recipe(dtype).struct
         return f"gated_{own}" if own in ("silu", "gelu", "gelu_tanh", "sigmoid") else None
 
-    def formula(self, xp: Any, a: Any, b: Any, dy: Any) -> tuple[Any, Any]:
+    def formula(self, xp: Any, f: Function, a: Any, b: Any, dy: Any) -> tuple[Any, Any]:
         of = self.function, self.activation
         dgate = apply(activation_ops.Backward(*of, {}), {"dy": dy * b, "x": a})
         return dgate, dy * apply(activation_ops.Forward(*of, {}), {"x": a})

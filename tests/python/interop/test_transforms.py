@@ -160,3 +160,17 @@ def test_a_bad_call_fails_as_it_is_traced():
         jax.eval_shape(lambda x: nl.softplus(x, -1), jnp.ones(2))
     with pytest.raises(TypeError, match="out is given beside a JAX tracer"):
         jax.jit(lambda x: nl.relu(x, out=np.ones(2)))(jnp.ones(2))
+
+
+def test_forward_mode_leaves_out_the_entries_of_xlogy_that_it_does_not_vary():
+    x, y = (
+        torch.ones(4, dtype=torch.float64),
+        torch.tensor([0, np.inf, -1, np.e], dtype=torch.float64),
+    )
+    expected = torch.diag(y.log())
+    for transform in (func.jacfwd, func.jacrev):
+        assert_close(transform(nl.xlogy)(x, y), expected, equal_nan=True)
+    for transform in (jax.jacfwd, jax.jacrev):
+        assert_close(
+            to_torch(jax.jit(transform(nl.xlogy))(*to_jax((x, y)))), expected, equal_nan=True
+        )

@@ -127,6 +127,16 @@ def test_special_values():
     assert nl.xlogy.backward(1, 0, 2) == pytest.approx((np.log(2), 0))
 
 
+@every_type
+@on_all_kernels
+def test_an_entry_of_xlogy_that_is_not_used_gives_x_no_gradient(dtype):
+    x, y = np.array(np.meshgrid([1, 0, -INF, NAN], [0, -0.0, INF, -1, NAN, 2]), dtype)
+    for dy in (0.0, -0.0):
+        assert (nl.xlogy.backward(dy, x, y).x == 0).all()
+    dy, one, y = (np.array(each, dtype) for each in ([0, 0, 1], [1], [0, INF, 1]))
+    assert nl.xlogy.backward(dy, one, y).x == 0
+
+
 @every_form
 @every_type
 @every_layout
