@@ -1,4 +1,4 @@
-"""Units and masks, which NumPy's conversion to an array would drop in silence."""
+"""Units, masks and gradients, which NumPy's conversion to an array would drop in silence."""
 
 import functools
 import importlib
@@ -121,6 +121,7 @@ _UNWRAPS: dict[str, _Unwrap] = {
     "pandas.Series": lambda subject, series: _bare(subject, series.values),
     "pint_pandas.PintArray": lambda subject, array: _bare(subject, array.quantity),
     "dask.Array": lambda subject, array: _bare(subject, array.compute()),
+    "nonlin.Tensor": lambda subject, tensor: tensor._as_constant(subject),
 }
 
 

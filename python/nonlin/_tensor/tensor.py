@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import numpy as np
@@ -25,7 +26,7 @@ from nonlin._ops.op import OUT
 from nonlin._ops.plans import planned
 from nonlin._runtime.arguments import Flag, flag
 from nonlin._runtime.names import refuse_unknown
-from nonlin._tensor import tracing
+from nonlin._tensor import numpy_functions, tracing
 from nonlin._tensor.tape import Node, is_taping, no_grad, note_shared
 
 
@@ -53,8 +54,10 @@ class Tensor:
 
     __module__ = "nonlin"
     __slots__ = ("__weakref__", "_array", "_node", "_views")
-    #: So that `array * tensor` is ours to compute.
-    __array_priority__ = 1000
+    #: So that `other * tensor` is ours to compute, for a masked array or a DataFrame too.
+    __array_priority__, __pandas_priority__ = 1000, 5000
+    __array_ufunc__ = numpy_functions.call_ufunc
+    __array_function__ = numpy_functions.ShownIfTaped()
 
     def __init__(
         self,
@@ -198,6 +201,12 @@ class Tensor:
             self._views.add(result)
         return result
 
+    def _as_constant(self, subject: str) -> "Tensor":
+        """For a call that is about to take it as plain numbers."""
+        if numpy_functions.is_taped(self):
+            raise numpy_functions.cut_off(f"{subject} is or holds")
+        return self
+
     def _readable(self, function: str) -> Array:
         tracing.refuse_read(function, self._array)
         note_shared(self._array)
@@ -301,7 +310,9 @@ for _name, _method in vars(Tensor).items():
 def _array_of(data: Any) -> Array:
     if hasattr(data, "__dlpack__") and not (isinstance(data, np.ndarray) or may_have_unit(data)):
         return dlpack.imported("Tensor", data)
-    array = real_array("Tensor", "data", data)
+    # A new leaf takes no gradient from the Tensors in a list.
+    with nullcontext() if isinstance(data, np.ndarray) else no_grad():
+        array = real_array("Tensor", "data", data)
     # A view of our own, whose shape nobody else can set.
     return np.asarray(array, np.dtype(array.dtype.type)).view()
 
