@@ -2,72 +2,63 @@
 
 from typing import Any
 
+import numpy as np
+
 import nonlin as nl
+from nonlin._array import trees
 from nonlin._array.axes import Axis
+from nonlin._array.types import real_array
+from nonlin._interop import ufuncs
+from nonlin._ops.dispatch import package_of
 
 __all__ = [
     "erf", "expit", "expm1", "log1p", "log_expit", "log_softmax", "logit", "logsumexp", "softmax",
     "softplus", "xlogy",
 ]  # fmt: skip
 
-
-def expit(x: Any, /, out: Any = None) -> Any:
-    """1 / (1 + exp(-x))."""
-    return nl.sigmoid(x, out=_only(out))
-
-
-def logit(x: Any, /, out: Any = None) -> Any:
-    """log(x / (1 - x))."""
-    return nl.logit(x, out=_only(out))
+expit = ufuncs.unary(__name__, "expit", nl.sigmoid, "1 / (1 + exp(-x)).")
+logit = ufuncs.unary(__name__, "logit", nl.logit, "log(x / (1 - x)).")
+log_expit = ufuncs.unary(__name__, "log_expit", nl.logsigmoid, "log(expit(x)).")
+softplus = ufuncs.unary(__name__, "softplus", nl.softplus, "log(1 + exp(x)).")
+erf = ufuncs.unary(__name__, "erf", nl.erf, "The error function.")
+log1p = ufuncs.unary(__name__, "log1p", nl.log1p, "log(1 + x).")
+expm1 = ufuncs.unary(__name__, "expm1", nl.expm1, "exp(x) - 1.")
 
 
-def log_expit(x: Any, /, out: Any = None) -> Any:
-    """log(expit(x))."""
-    return nl.logsigmoid(x, out=_only(out))
-
-
-def softplus(x: Any, *, out: Any = None) -> Any:
-    """log(1 + exp(x))."""
-    return nl.softplus(x, out=_only(out))
-
-
-def erf(x: Any, /, out: Any = None) -> Any:
-    """The error function."""
-    return nl.erf(x, out=_only(out))
-
-
-def log1p(x: Any, /, out: Any = None) -> Any:
-    """log(1 + x)."""
-    return nl.log1p(x, out=_only(out))
-
-
-def expm1(x: Any, /, out: Any = None) -> Any:
-    """exp(x) - 1."""
-    return nl.expm1(x, out=_only(out))
-
-
-def xlogy(x: Any, y: Any, /, out: Any = None) -> Any:
+def xlogy(x: Any, y: Any, /, out: Any = None, **options: Any) -> Any:
     """x * log(y), and 0 where x is 0 unless y is NaN."""
-    return nl.xlogy(x, y, out=_only(out))
+    return ufuncs.call(xlogy, nl.xlogy, out, options, x, y)
+
+
+ufuncs.describe(xlogy, 2)
 
 
 def softmax(x: Any, axis: Axis = None) -> Any:
     """exp(x) / sum(exp(x)), by default over the whole array."""
-    return nl.softmax(x, axis)
+    return nl.softmax(_unlabelled("softmax", "x", x), axis)
 
 
 def log_softmax(x: Any, axis: Axis = None) -> Any:
     """x - log(sum(exp(x))), by default over the whole array."""
-    return nl.log_softmax(x, axis)
+    return nl.log_softmax(_unlabelled("log_softmax", "x", x), axis)
 
 
 def logsumexp(
     a: Any, axis: Axis = None, b: Any = None, keepdims: bool = False, return_sign: bool = False
 ) -> Any:
     """log(sum(b * exp(a))), by default over the whole array."""
-    return nl.logsumexp(a, axis, b, keepdims, return_sign)
+    a, b = _unlabelled("logsumexp", "a", a), _unlabelled("logsumexp", "b", b)
+    results = nl.logsumexp(a, axis, b, keepdims, return_sign)
+    if keepdims and isinstance(results[0] if return_sign else results, np.generic):
+        return trees.mapped(np.atleast_1d, results)
+    return results
 
 
-def _only(out: Any) -> Any:
-    """A ufunc also takes its output in a tuple."""
-    return out[0] if isinstance(out, tuple) and len(out) == 1 else out
+def _unlabelled(function: str, name: str, value: Any) -> Any:
+    """SciPy's functions over rows give plain arrays for those of pandas and xarray."""
+    package = None if type(value) is np.ndarray else package_of(value)
+    if package == "pandas":
+        from nonlin._interop.labelled.pandas import PANDAS
+
+        return PANDAS.data(function, name, value)
+    return real_array(function, name, value) if package == "xarray" else value

@@ -17,7 +17,7 @@ OURS = (
     "or (test_erf and not erfc and not erfi)"
 )
 #: What docs/logsumexp.md lists as refused.
-REFUSED = r"TypeError: .*(has dtype (complex\d+|float128)|unexpected keyword argument 'where')"
+REFUSED = r"TypeError: .*has dtype (complex\d+|float128)"
 
 
 @pytest.mark.heavy

@@ -82,4 +82,5 @@ def _stored_type(function: str, name: str, dtype: Any) -> DType:
     return stored
 
 
-call = _Pandas().call
+PANDAS = _Pandas()
+call = PANDAS.call
