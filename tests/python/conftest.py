@@ -11,6 +11,8 @@ import pytest
 from emulated import EmulatedCpu
 from nonlin import _core
 
+# For shard_map. JAX reads it when it is first imported.
+os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 gpu.load_simulation()
 gpu.guard()
 

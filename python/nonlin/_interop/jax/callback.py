@@ -1,13 +1,10 @@
 """An op as a step of an XLA program, which runs on XLA's own buffers."""
 
-# mypy: disable-error-code="untyped-decorator"
-
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
@@ -18,7 +15,7 @@ from nonlin._device import dlpack
 from nonlin._device.device import HOST, Device, Host
 from nonlin._device.gpu import Gpu
 from nonlin._device.recording import Recording
-from nonlin._ops import batching, derivatives
+from nonlin._ops import derivatives
 from nonlin._ops.op import Op, Values
 
 
@@ -36,26 +33,13 @@ def result_types(op: Op, values: Values) -> dict[str, Any]:
 
 
 def run(op: Op, arrays: Values, numbers: Values) -> dict[str, Any]:
-    """It can be mapped by vmap, but not differentiated."""
     backend = _core.backend_choice.get()
 
     def callback(*given: Any) -> None:
         derivatives.settings_of(op, backend).run(_compute, op, numbers, *given)
 
-    @jax.custom_batching.custom_vmap
-    def step(arrays: Values) -> Any:
-        return buffer_callback(callback, result_types(op, {**arrays, **numbers}))(arrays)
-
-    @step.def_vmap
-    def of_batch(_: int, is_mapped: list[dict[str, bool]], arrays: Values) -> Any:
-        mapped = {name: array for name, array in arrays.items() if is_mapped[0][name]}
-        if together := batching.as_one_call(jnp, op, {**arrays, **numbers}, mapped):
-            results = run(together[0], {name: together[1][name] for name in arrays}, numbers)
-        else:
-            results = jax.lax.map(lambda each: step({**arrays, **each}), mapped)
-        return results, dict.fromkeys(results, True)
-
-    results: dict[str, Any] = step(dict(arrays))
+    types = result_types(op, {**arrays, **numbers})
+    results: dict[str, Any] = buffer_callback(callback, types)(arrays)
     return results
 
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, unmapped_aval
 from jax.interpreters import ad, batching, mlir
 
 #: From the constants and the results' cotangents to the tangents' cotangents, all as lists.
 Transposed = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
-#: The shape and the type of each result.
-Types = tuple[tuple[tuple[int, ...], Any], ...]
+#: JAX's type of each result.
+Types = tuple[Any, ...]
 
 _LINEAR = Primitive("nonlin_tangents")
 _LINEAR.multiple_results = True
@@ -31,7 +31,7 @@ def transpose_of(
         found = function(fixed_tree.unflatten(fixed), result_tree.unflatten(incoming))
         return list(jax.tree.leaves(found))
 
-    types = tuple((result.shape, result.dtype) for result in results)
+    types = tuple(map(jax.typeof, results))
     found = _LINEAR.bind(
         *fixed, *jax.tree.leaves(tangents), transposed=transposed, count=len(fixed), types=types
     )
@@ -39,7 +39,7 @@ def transpose_of(
 
 
 def _apply(*arrays: Any, transposed: Transposed, count: int, types: Types) -> list[Any]:
-    zeros = [jnp.zeros(*each) for each in types]
+    zeros = list(map(ad.zeros_like_aval, types))
     _, backward = jax.vjp(lambda incoming: transposed(arrays[:count], incoming), zeros)
     return list(backward(list(arrays[count:]))[0])
 
@@ -80,13 +80,13 @@ def _batch(
         *tangents,
         transposed=lambda fixed, incoming: mapped(list(fixed), list(incoming)),
         count=count,
-        types=tuple(((size, *shape), dtype) for shape, dtype in types),
+        types=tuple(unmapped_aval(size, 0, each) for each in types),
     )
     return found, [0] * len(found)
 
 
 _LINEAR.def_impl(_apply)
-_LINEAR.def_abstract_eval(lambda *_, types, **__: [jax.core.ShapedArray(*each) for each in types])
+_LINEAR.def_abstract_eval(lambda *_, types, **__: types)
 mlir.register_lowering(_LINEAR, mlir.lower_fun(_apply, multiple_results=True))
 ad.primitive_transposes[_LINEAR] = _transpose
 ad.primitive_jvps[_LINEAR] = _jvp

@@ -1,74 +1,129 @@
-"""An op under JAX's transformations, with nonlin's own derivatives."""
+"""An op as a primitive of JAX, with nonlin's own derivatives.
 
-# mypy: disable-error-code="untyped-decorator"
+A custom_jvp would not do, since JAX drops its rule where it splits a scan for a second derivative.
+"""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from nonlin import _core
 from nonlin._array.snapshots import with_own_fields
 from nonlin._interop.jax import callback
 from nonlin._interop.jax.linear import transpose_of
 from nonlin._ops import derivatives
+from nonlin._ops.batching import as_one_call
 from nonlin._ops.broadcast_sums import summed_formula
 from nonlin._ops.op import OUT, Op, Values
 
+_CALL = Primitive("nonlin_call")
+_CALL.multiple_results = True
+
+
+@dataclass(frozen=True, eq=False)
+class _Call:
+    """The primitive's parameter. Its operands are the arrays with these names."""
+
+    op: Op
+    names: tuple[str, ...]
+    numbers: Values
+    backend: str | None
+
+    def named(self, operands: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self.names, operands, strict=True))
+
+    def bind(self, arrays: Values) -> list[Any]:
+        return list(_CALL.bind(*(arrays[name] for name in self.names), call=self))
+
+    def with_settings(self, function: Any, *args: Any) -> Any:
+        return derivatives.settings_of(self.op, self.backend).run(function, *args)
+
 
 def call(op: Op, arrays: Values, numbers: Values) -> dict[str, Any]:
-    op, backend = with_own_fields(op), _core.backend_choice.get()
+    bound = _Call(with_own_fields(op), tuple(arrays), numbers, _core.backend_choice.get())
+    operands = _varying_alike({name: _gathered(array) for name, array in arrays.items()})
+    return dict(zip(op.results, bound.bind(operands), strict=True))
 
-    def with_settings(function: Callable[..., Any], *args: Any) -> Any:
-        return derivatives.settings_of(op, backend).run(function, *args)
 
-    @jax.custom_jvp
-    def function(arrays: Values) -> dict[str, Any]:
-        results: dict[str, Any] = with_settings(callback.run, op, arrays, numbers)
-        return results
+def _gathered(array: Any) -> Any:
+    """XLA gathers the step's operands. A type that names its sharding has to say so too."""
+    sharding = jax.typeof(array).sharding
+    return jax.reshard(array, sharding.update(spec=jax.P())) if any(sharding.spec) else array
 
-    def with_tangents(primals: tuple[Values], given: tuple[Values]) -> tuple[Values, Values]:
-        (arrays,), results = primals, function(*primals)
-        tangents = {
-            name: t
-            for name, t in given[0].items()
-            if not isinstance(t, SymbolicZero) and t.dtype != jax.dtypes.float0
+
+def _varying_alike(arrays: Values) -> Values:
+    """Inside shard_map, each array is said to vary along all the mesh's axes that any does.
+
+    That moves no data. Its transpose adds up the shards' gradients for an array that they share.
+    """
+    own = {name: jax.typeof(array).manual_axis_type.varying for name, array in arrays.items()}
+    axes = frozenset().union(*own.values())
+    return {n: jax.lax.pcast(x, tuple(axes - own[n]), to="varying") for n, x in arrays.items()}
+
+
+def _run(*operands: Any, call: _Call) -> list[Any]:
+    results = call.with_settings(callback.run, call.op, call.named(operands), call.numbers)
+    return [results[name] for name in call.op.results]
+
+
+def _result_types(*operands: Any, call: _Call) -> list[Any]:
+    values = {**call.named(operands), **call.numbers}
+    types, first = call.with_settings(callback.result_types, call.op, values), operands[0]
+    whole = first.sharding.update(spec=jax.P())
+    return [
+        first.update(types[name].shape, types[name].dtype, weak_type=False, sharding=whole)
+        for name in call.op.results
+    ]
+
+
+def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, call: _Call) -> Any:
+    arrays = call.named(operands)
+    mapped = {
+        name: jnp.moveaxis(arrays[name], axis, 0)
+        for name, axis in call.named(axes).items()
+        if axis is not None
+    }
+    if together := as_one_call(jnp, call.op, {**arrays, **mapped, **call.numbers}, mapped):
+        results = replace(call, op=together[0]).bind(together[1])
+    else:
+        results = jax.lax.map(lambda each: call.bind({**arrays, **each}), mapped)
+    return results, [0] * len(results)
+
+
+def _jvp(primals: Sequence[Any], given: Sequence[Any], *, call: _Call) -> Any:
+    op, numbers, arrays = call.op, call.numbers, call.named(primals)
+    results = dict(zip(op.results, call.bind(arrays), strict=True))
+    tangents = {
+        name: t
+        for name, t in call.named(given).items()
+        if not isinstance(t, ad.Zero) and t.dtype != jax.dtypes.float0
+    }
+    if not tangents:
+        return list(results.values()), [ad.Zero(jax.typeof(each)) for each in results.values()]
+    types = {name: jax.typeof(tangent) for name, tangent in tangents.items()}
+    names = derivatives.saves(op, {**arrays, **numbers}, types)
+    names = op.prefers() or names
+    saved = {n: results[OUT] if n == OUT else arrays[n] for n in names if n not in numbers}
+    constants = {name: numbers[name] for name in names if name in numbers}
+
+    def gradients(saved: Values, incoming: Values) -> Values:
+        found = call.with_settings(
+            derivatives.gradients, op, incoming, {**saved, **constants}, list(types), _of_formula
+        )
+        return {
+            name: _summed(found[name], aval.shape).astype(aval.dtype)
+            if name in found
+            else ad.zeros_like_aval(aval)
+            for name, aval in types.items()
         }
-        if not tangents:
-            return results, jax.tree.map(jnp.zeros_like, results)
-        types = {name: (tangent.shape, tangent.dtype) for name, tangent in tangents.items()}
-        names = derivatives.saves(op, {**arrays, **numbers}, types)
-        names = op.prefers() or names
-        saved = {
-            name: results[OUT] if name == OUT else arrays[name]
-            for name in names
-            if name not in numbers
-        }
-        constants = {name: numbers[name] for name in names if name in numbers}
 
-        def gradients(saved: Values, incoming: Values) -> Values:
-            found = with_settings(
-                derivatives.gradients,
-                op,
-                incoming,
-                {**saved, **constants},
-                list(types),
-                _of_formula,
-            )
-            return {
-                name: _summed(found[name], shape).astype(dtype)
-                if name in found
-                else jnp.zeros(shape, dtype)
-                for name, (shape, dtype) in types.items()
-            }
-
-        return results, transpose_of(gradients, saved, tangents, results)
-
-    function.defjvp(with_tangents, symbolic_zeros=True)
-    results: dict[str, Any] = function(dict(arrays))
-    return {name: results[name] for name in op.results}
+    moved = transpose_of(gradients, saved, tangents, results)
+    return list(results.values()), [moved[name] for name in results]
 
 
 def _summed(gradient: Any, shape: tuple[int, ...]) -> Any:
@@ -92,3 +147,10 @@ def _of_formula(op: Op, incoming: Values, saved: Values, need: Collection[str]) 
         {name: dy.astype(results[name].dtype) for name, dy in incoming.items()}
     )[0]
     return found
+
+
+_CALL.def_impl(_run)
+_CALL.def_abstract_eval(_result_types)
+mlir.register_lowering(_CALL, mlir.lower_fun(_run, multiple_results=True))
+ad.primitive_jvps[_CALL] = _jvp
+batching.primitive_batchers[_CALL] = _batch
