@@ -62,8 +62,12 @@ def derivatives(library, function, inputs):
 
 @pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*(deprecated|not supported)")
-@pytest.mark.parametrize("check_vma", [True, False])
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(
+    ("name", "check_vma"),
+    [(name, True) for name in CALLS]
+    # Without the check, JAX itself sums a shared gradient, in the same way for every function.
+    + [pytest.param(n, False, marks=[pytest.mark.slow] * (n != "rms_norm")) for n in CALLS],
+)
 def test_every_function(name, check_vma):
     function, shapes = CALLS[name]
     # One argument is sharded and the others are shared. Each of them is shared in one of the runs.
