@@ -78,9 +78,9 @@ inline void bind(py::module_& module) {
   });
 
   py::class_<Memory>(module, "Memory", py::module_local())
-      .def(py::init([](int device, size_t size) {
+      .def(py::init([](int device, size_t size, uintptr_t stream) {
         const bindings::ReleasedGil released;
-        return std::make_unique<Memory>(device, size);
+        return std::make_unique<Memory>(device, size, as_stream(stream));
       }))
       .def_property_readonly("address", [](const Memory& self) { return uintptr_t(self.data()); })
       .def("share", &Memory::share);

@@ -37,10 +37,10 @@ bool is_legacy_stream_barred() {
 }
 
 /// Sets it aside if it may still be in use, or if it cannot be freed now.
-void release(int device, Block block, bool may_be_in_use) {
+void release(int device, Block block, bool may_be_in_use, cudaStream_t stream = cudaStreamLegacy) {
   const auto free = [&] {
-    return is_legacy_stream_barred() ? cudaErrorStreamCaptureImplicit
-                                     : cudaFreeAsync(block.data, cudaStreamLegacy);
+    const bool is_barred = stream == cudaStreamLegacy && is_legacy_stream_barred();
+    return is_barred ? cudaErrorStreamCaptureImplicit : cudaFreeAsync(block.data, stream);
   };
   if (!may_be_in_use && release_on(device, free)) return;
   const std::lock_guard lock(set_aside_mutex);
@@ -63,8 +63,8 @@ bool reclaim(int device, size_t least) {
   return true;
 }
 
-void* allocate(int device, size_t size) {
-  const Queue queue(device, cudaStreamLegacy);
+void* allocate(int device, size_t size, cudaStream_t stream) {
+  const Queue queue(device, stream);
   reclaim(device, kMostSetAside);
   try {
     return queue.allocate(size);
@@ -76,11 +76,11 @@ void* allocate(int device, size_t size) {
 
 }  // namespace
 
-Memory::Memory(int device, size_t size)
-    : device_(device), size_(size), data_(allocate(device, size)) {}
+Memory::Memory(int device, size_t size, cudaStream_t stream)
+    : device_(device), size_(size), stream_(stream), data_(allocate(device, size, stream)) {}
 
 Memory::~Memory() {
-  if (data_) release(device_, {data_, size_}, is_shared_);
+  if (data_) release(device_, {data_, size_}, is_shared_, stream_);
 }
 
 void empty_cache() {

@@ -1,4 +1,4 @@
-// The memory of Tensors, and its transfers. All of it is ordered by the legacy default stream.
+// The memory of Tensors, and its transfers. The legacy default stream orders it, unless told.
 #pragma once
 
 #include <atomic>
@@ -15,7 +15,8 @@ inline constexpr size_t kMostSetAside = size_t{1} << 30;
 
 class Memory {
  public:
-  Memory(int device, size_t size);
+  /// It is allocated and freed in the order of that stream, which must outlive it.
+  Memory(int device, size_t size, cudaStream_t stream = cudaStreamLegacy);
   Memory(const Memory&) = delete;
   /// Never waits.
   ~Memory();
@@ -27,6 +28,7 @@ class Memory {
  private:
   const int device_;
   const size_t size_;
+  const cudaStream_t stream_;
   void* const data_;
   std::atomic<bool> is_shared_ = false;
 };

@@ -25,9 +25,9 @@ def order(device: int, first: int, then: int, /) -> None:
 
 @final
 class Memory:
-    """Allocated and freed in the order of the legacy default stream."""
+    """Allocated and freed in the order of that stream."""
 
-    def __init__(self, device: int, size: int, /) -> None: ...
+    def __init__(self, device: int, size: int, stream: int, /) -> None: ...
     @property
     def address(self) -> int: ...
     def share(self) -> None:

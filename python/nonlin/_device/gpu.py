@@ -42,7 +42,7 @@ class Gpu(Device):
     def allocate(self, size: int) -> tuple[object, int]:
         if self._allocate:
             return self._allocate(size)
-        memory = cuda.Memory(self.index, size)
+        memory = cuda.Memory(self.index, size, self.stream)
         return memory, memory.address
 
     def load_blas(self) -> None:

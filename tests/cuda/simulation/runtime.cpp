@@ -43,6 +43,7 @@ struct State {
   size_t graph_bytes[kDevices] = {};
   std::set<cudaStream_t> blocking;
   std::set<int> contexts;
+  std::set<uintptr_t> memory_streams;
   bool is_busy = false, runs_work = true;
   std::condition_variable idle;
   uintptr_t next_stream = 0x5eed0000;
@@ -130,6 +131,11 @@ std::vector<Event> take_log() {
 std::set<int> take_contexts() {
   const std::lock_guard lock(state.mutex);
   return std::exchange(state.contexts, {});
+}
+
+std::set<uintptr_t> take_memory_streams() {
+  const std::lock_guard lock(state.mutex);
+  return std::exchange(state.memory_streams, {});
 }
 
 void set_busy(bool is_busy) {
@@ -244,6 +250,7 @@ cudaError_t cudaMallocFromPoolAsync(void** data, size_t size, cudaMemPool_t pool
   }
   if (state.runs_work && size < kMostFilled) std::memset(*data, 0xff, size);
   const std::shared_ptr<void> owner(*data, std::free);
+  state.memory_streams.insert(uintptr_t(stream));
   state.allocations[*data] = {owner, size};
   state.peak_bytes = std::max(state.peak_bytes, state.bytes += size);
   if (CUgraph_st* capture = capture_of(stream)) {
@@ -260,6 +267,7 @@ cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) {
   const auto allocation = state.allocations.extract(data);
   if (!allocation) return cudaErrorInvalidValue;
   state.bytes -= allocation.mapped().size;
+  state.memory_streams.insert(uintptr_t(stream));
   if (CUgraph_st* capture = capture_of(stream)) --capture->unfreed;
   return cudaSuccess;
 }

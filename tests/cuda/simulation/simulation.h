@@ -19,6 +19,8 @@ using Event = std::tuple<std::string, uintptr_t, uintptr_t>;
 
 /// What has happened since the last call, or the latest part of it if that is very long.
 std::vector<Event> take_log();
+/// The streams in whose order memory has been allocated or freed since the last call.
+std::set<uintptr_t> take_memory_streams();
 size_t bytes_in_use();
 /// What a device keeps for the allocations in graphs, from a launch until it is trimmed.
 size_t graph_bytes(int device);

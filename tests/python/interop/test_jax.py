@@ -1,5 +1,9 @@
 """JAX arrays go in and come out through DLPack, and are never written."""
 
+import gc
+from types import SimpleNamespace
+from unittest import mock
+
 import gpu
 import ml_dtypes
 import nonlin as nl
@@ -7,6 +11,9 @@ import numpy as np
 import pytest
 from arrays import assert_close, assert_same_bits, normal, peak_bytes
 from every_function import CALLS
+from nonlin import _core
+from nonlin._array.remote import RemoteArray
+from nonlin._runtime.cuda import cuda
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
@@ -35,6 +42,52 @@ def test_every_function(place, call, dtype):
         assert isinstance(got, jax.Array)
         assert got.devices() == {place}
         assert_close(got, expected, dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_a_traced_call_on_a_gpu(call, gpu_of_xla):
+    arrays = normal((4, 3)), np.int32([0, 2, 1, 1]), normal((2, 3, 3))
+    found = jax.jit(call)(*jax.device_put(arrays, gpu_of_xla))
+    for got, expected in zip(found, call(*arrays), strict=True):
+        assert_close(got, expected, np.float32)
+
+
+@pytest.fixture
+def gpu_of_xla():
+    """In the simulation the buffers of XLA's CPU pose as CUDA's, and its stream is checked."""
+    gpu.require("cuda")
+    if not gpu.is_simulated():
+        if jax.default_backend() != "gpu":
+            pytest.skip("needs a JAX that has a GPU")
+        yield jax.devices("gpu")[0]
+        return
+    from nonlin._interop.jax import callback
+
+    stream, compute = 77, callback._compute
+
+    def posing(buffer):
+        array = np.from_dlpack(buffer)
+        tensor = nl.Tensor._of(
+            RemoteArray.at(
+                "cuda:0", array, _core.address_of(array), array.shape, array.strides, array.dtype
+            )
+        )
+        return SimpleNamespace(
+            __dlpack_device__=tensor.__dlpack_device__,
+            __dlpack__=lambda stream, **options: tensor.__dlpack__(**options),
+        )
+
+    def on_gpu(op, numbers, _, *buffers):
+        compute(op, numbers, SimpleNamespace(stream=stream), *jax.tree.map(posing, buffers))
+
+    gc.collect()
+    cuda.take_log(), cuda.take_memory_streams()
+    with mock.patch.object(callback, "_compute", on_gpu):
+        yield jax.devices("cpu")[0]
+    assert set(cuda.take_log()) == {("launch", 0, stream)}
+    # XLA's stream does not wait for any other, so only its own order keeps memory alive for it.
+    assert cuda.take_memory_streams() <= {stream}
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0), (1,), (5, 1, 2)])
