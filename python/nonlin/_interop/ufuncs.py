@@ -111,6 +111,4 @@ def _fits(function: str, inputs: Any, out: Any) -> bool:
         return True
     arrays, dtype = real_arrays(function, dict(zip("xy", inputs, strict=False)))
     shapes = [array.shape for array in arrays.values()]
-    return out.dtype == dtype and out.shape == (
-        shapes[0] if shapes[0] == shapes[-1] else np.broadcast_shapes(*shapes)
-    )
+    return bool(out.dtype == dtype and out.shape == np.broadcast_shapes(*shapes))

@@ -55,6 +55,16 @@ def call_function(tensor: Any, function: Any, types: Any, args: Any, options: An
     return _call(tensor, function.__name__, function, args, options, [target])
 
 
+class NoneOnObjects:
+    """Holds `__array_ufunc__`, which NumPy looks up on the class.
+
+    Masked arrays look on the object, and leave an operator to it only if they find None.
+    """
+
+    def __get__(self, tensor: Any, owner: type | None = None) -> Any:
+        return call_ufunc if tensor is None else None
+
+
 class ShownIfTaped:
     """Holds `__array_function__`, which NumPy looks up on the class.
 

@@ -54,9 +54,9 @@ class Tensor:
 
     __module__ = "nonlin"
     __slots__ = ("__weakref__", "_array", "_node", "_views")
-    #: So that `other * tensor` is ours to compute, for a masked array or a DataFrame too.
+    #: So that `other * tensor` is ours to compute, for a DataFrame too.
     __array_priority__, __pandas_priority__ = 1000, 5000
-    __array_ufunc__ = numpy_functions.call_ufunc
+    __array_ufunc__ = numpy_functions.NoneOnObjects()
     __array_function__ = numpy_functions.ShownIfTaped()
 
     def __init__(

@@ -139,6 +139,11 @@ def test_beside_pandas_and_xarray(w):
     assert pd.DataFrame(np.asarray(w)).iloc[0, 1] == 0.5
 
 
+def test_a_masked_array_leaves_an_operator_to_the_tensor(w):
+    with pytest.raises(TypeError, match="multiply: a is a masked array"):
+        np.ma.masked_less(PLAIN, 2) * w
+
+
 def test_as_the_values_of_sparse_rows(w):
     with pytest.raises(TypeError, match=REFUSED):
         nl.SelectedRows([0, 1], w, 5)
