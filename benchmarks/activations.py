@@ -19,13 +19,11 @@ from peers import (
     torch_call,
     torch_vjp,
 )
-from report import activations_report
 from timing import OURS, seconds_per_call
 
 SMALL = 16
 SIZES = (1 << 16, 1 << 20, 1 << 24)
 NAMES = list(nl.ACTIVATIONS)
-report = activations_report
 
 
 def cells(names: list[str], threads: int, sizes: Sequence[int] = SIZES) -> Iterator[Cell]:

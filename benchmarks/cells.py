@@ -20,8 +20,6 @@ class Cell:
     size: int
     threads: int
     seconds: dict[str, float]
-    #: A shape that is there to check the tuning, and is summed up apart.
-    is_nearby: bool = False
     #: Each contender's peak memory, where that is measured.
     mib: dict[str, float] = field(default_factory=dict, kw_only=True)
 

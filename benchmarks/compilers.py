@@ -1,7 +1,7 @@
 """nonlin inside torch.compile and jax.jit, where a call is a step that the compiler cannot fuse."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import nonlin as nl
 import numpy as np
 import torch
 from cells import Cell, race
-from report import Report, machine, size_label, timings_table
+from labels import size_label
 from timing import Call
 from torch import nn
 
@@ -86,13 +86,3 @@ def _jax_jit(threads: int) -> Iterator[Cell]:
 def cells(names: list[str], threads: int) -> Iterator[Cell]:
     for name in names:
         yield from {"torch_compile": _torch_compile, "jax_jit": _jax_jit}[name](threads)
-
-
-def report(cells: Sequence[Cell]) -> Report:
-    about = (
-        "A cell says how many times as fast the compiled program is with nonlin as with the "
-        "library's own function, in float32, and is bold if it is slower. A perceptron has "
-        f"{LAYERS} linear layers, each with a GELU, and a row gives its batch and its width. "
-        "JAX's `gelu` is the exact one."
-    )
-    return Report("Under a compiler", machine(), [about, timings_table(cells, PEER)])

@@ -1,6 +1,6 @@
 """linear_cross_entropy with its gradients, against PyTorch's plain and chunked ways."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,6 @@ import nonlin as nl
 import processes
 import torch
 from cells import Cell
-from report import Report, duration, machine, markdown_table, threads_label
 from timing import OURS, Call
 from torch.nn import functional as F
 
@@ -57,19 +56,3 @@ def cells(names: list[str], threads: int) -> Iterator[Cell]:
         yield Cell(
             case, "time", rows, threads, {n: m.seconds for n, m in found.items()}, mib=scratch
         )
-
-
-def report(cells: Sequence[Cell]) -> Report:
-    about = (
-        f"The mean loss and both gradients, for {WIDTH} features and {CLASSES:,} classes in "
-        f"float32, on {threads_label(cells[0].threads)}. Scratch is the peak of the process's "
-        "resident memory, beyond the arguments and the results."
-    )
-    rows = [
-        [cell.table, name, duration(seconds), f"{cell.mib[name]:,.0f} MiB"]
-        for cell in cells
-        for name, seconds in cell.seconds.items()
-    ]
-    return Report(
-        "The fused loss", machine(), [about, markdown_table(["", "", "time", "scratch"], rows)]
-    )

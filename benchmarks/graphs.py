@@ -3,7 +3,6 @@
 import sys
 import tracemalloc
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -16,7 +15,6 @@ import torch
 from cells import Cell
 from layer_peers import jax_cross_entropy, jax_lrn
 from layers import Shape, normal
-from report import Report, machine, markdown_table, threads_label
 from timing import OURS, Call, seconds_per_call
 from torch.nn import functional as F
 
@@ -58,12 +56,6 @@ MODELS: dict[str, tuple[Model, list[Shape]]] = {
     "gated": (gated, [(FEATURES, 64), (FEATURES, 64), (64, FEATURES), (FEATURES, CLASSES)]),
 }
 NAMES = [*MODELS, "chain"]
-
-
-@dataclass(frozen=True)
-class StepCell(Cell):
-    stats: Any = None
-    plain_bytes: int = 0
 
 
 def our_step(model: Model, initial: list[Any]) -> Callable[[Any, Any], Any]:
@@ -143,7 +135,8 @@ def step_cell(name: str, threads: int) -> Cell:
     np.testing.assert_allclose(losses, np.broadcast_to(losses[0], losses.shape), rtol=1e-4)
     plain_bytes = peak_array_bytes(calls["plain"])
     seconds = seconds_per_call(calls, ["torch"], threads)
-    return StepCell("step", name, 0, threads, seconds, False, captured.stats(), plain_bytes)
+    mib = {OURS: captured.stats().peak_bytes / 2**20, "plain": plain_bytes / 2**20}
+    return Cell("step", name, 0, threads, seconds, mib=mib)
 
 
 def chain_cell(threads: int) -> Cell:
@@ -163,53 +156,3 @@ def chain_cell(threads: int) -> Cell:
 def cells(names: list[str], threads: int) -> Iterator[Cell]:
     for name in names:
         yield chain_cell(threads) if name == "chain" else step_cell(name, threads)
-
-
-def report(measured: list[Cell]) -> Report:
-    def against(cell: Cell, *others: str) -> list[str]:
-        return [f"{cell.seconds[other] / cell.seconds[OURS]:.2f}×" for other in others]
-
-    steps = [cell for cell in measured if isinstance(cell, StepCell)]
-    speeds = [
-        [
-            f"{c.row}, {threads_label(c.threads)}",
-            f"{c.seconds[OURS] * 1e6:.0f} µs",
-            *against(c, "torch", "jax", "plain"),
-        ]
-        for c in sorted(steps, key=lambda cell: cell.row)
-    ]
-    plans = [
-        [
-            c.row,
-            *(f"{n:,}" for n in (*c.stats, c.plain_bytes)),
-            f"{1 - c.stats.peak_bytes / c.stats.unplanned_bytes:.0%}",
-        ]
-        for c in {cell.row: cell for cell in steps}.values()
-    ]
-    chains = [
-        [
-            threads_label(c.threads),
-            f"{c.seconds[OURS] * 1e3:.1f} ms",
-            f"{c.seconds[OURS] / c.seconds['one']:.2f}",
-            *against(c, "plain"),
-        ]
-        for c in measured
-        if c.table == "chain"
-    ]
-    peers = ["against eager PyTorch", "against jax.jit", "against the plain call"]
-    summary = [
-        "Each row is one training step of a small model under [`capture`](training.md#capture). "
-        "The plain call is the same function without `capture`.",
-        markdown_table(["step", "replay", *peers], speeds),
-    ]
-    memory = ["peak bytes", "unplanned bytes", "the plain call's peak", "below unplanned"]
-    times = ["replay", "times as long as one", "against the plain calls"]
-    details = [
-        "The first four figures of a step are its [`stats()`](../training.md#statistics). The last "
-        "says how far its peak is below its unplanned bytes.",
-        markdown_table(["step", "ops", "kernels", *memory], plans),
-        "A replay fuses a chain of five cheap activations into one pass through memory. It is "
-        "compared with one activation alone, and with the five plain calls.",
-        markdown_table(["five activations on 16 Mi", *times], chains),
-    ]
-    return Report("Captured graphs", machine(), summary, "graphs", details)

@@ -8,7 +8,7 @@ import layer_peers
 import nonlin as nl
 import numpy as np
 from cells import Cell, Job, race
-from report import layers_report
+from tables import NEARBY
 
 Shape = tuple[int, ...]
 #: The table, the row, the number of elements, and the job.
@@ -38,7 +38,7 @@ def softmax_jobs(case: tuple[Shape, int], threads: int) -> Iterator[Entry]:
     shape, axis = case
     row = f"{shape}" + (f", axis {axis}" if axis != -1 else "")
     x, dy = normal(shape, shape)
-    yield "softmax", row, x.size, layer_peers.softmax(x, axis, threads, compiles=True)
+    yield "softmax forward", row, x.size, layer_peers.softmax(x, axis, threads, compiles=True)
     job = layer_peers.softmax_backward(dy, nl.softmax(x, axis), axis, compiles=True)
     yield "softmax backward", row, x.size, job
 
@@ -47,13 +47,13 @@ def loss_jobs(shape: Shape, threads: int) -> Iterator[Entry]:
     (logits,) = normal(shape)
     labels = np.random.default_rng(0).integers(shape[1], size=shape[0])
     job = layer_peers.cross_entropy_with_gradient(logits, labels, compiles=True)
-    yield "cross-entropy with its gradient", f"{shape}", logits.size, job
+    yield "cross_entropy with its gradient", f"{shape}", logits.size, job
 
 
 def lrn_jobs(shape: Shape, threads: int) -> Iterator[Entry]:
     x, dy = normal(shape, shape)
-    yield "LRN", f"{shape}", x.size, layer_peers.lrn(x, threads, compiles=True)
-    yield "LRN backward", f"{shape}", x.size, layer_peers.lrn_backward(dy, x, compiles=True)
+    yield "lrn forward", f"{shape}", x.size, layer_peers.lrn(x, threads, compiles=True)
+    yield "lrn backward", f"{shape}", x.size, layer_peers.lrn_backward(dy, x, compiles=True)
 
 
 def other_lrn_jobs(shape: Shape, threads: int) -> Iterator[Entry]:
@@ -74,9 +74,9 @@ def bilinear_jobs(sizes: Shape, threads: int) -> Iterator[Entry]:
     x1, x2, weight, bias, dy = normal((b, m), (b, n), (k, m, n), (k,), (b, k))
     weight /= np.sqrt(m * n)
     layer = x1, x2, weight, bias
-    yield "bilinear", f"{sizes}", 0, layer_peers.bilinear(*layer, compiles=True)
+    yield "bilinear forward", f"{sizes}", 0, layer_peers.bilinear(*layer, compiles=True)
     job = layer_peers.bilinear_backward(dy, *layer)
-    yield "bilinear backward, against PyTorch", f"{sizes}", 0, job
+    yield "bilinear backward", f"{sizes}", 0, job
 
 
 FAMILIES: dict[str, list[tuple[Callable[[Any, int], Iterator[Entry]], list[Any], list[Any]]]] = {
@@ -86,7 +86,6 @@ FAMILIES: dict[str, list[tuple[Callable[[Any, int], Iterator[Entry]], list[Any],
     "bilinear": [(bilinear_jobs, BILINEAR, BILINEAR_NEARBY)],
 }
 NAMES = list(FAMILIES)
-report = layers_report
 
 
 def cells(names: list[str], threads: int) -> Iterator[Cell]:
@@ -95,4 +94,4 @@ def cells(names: list[str], threads: int) -> Iterator[Cell]:
             for shape in shapes + nearby:
                 for table, row, size, (ours, peers) in jobs(shape, threads):
                     seconds = race(f"{table} {row}", ours, peers, threads)
-                    yield Cell(table, row, size, threads, seconds, is_nearby=shape in nearby)
+                    yield Cell(table, row + NEARBY * (shape in nearby), size, threads, seconds)

@@ -1,21 +1,20 @@
 """Published models after `optimize`, beside the untouched ones, both eager and compiled."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from importlib.metadata import version
 from typing import Any
 
 import processes
 import torch
 from cells import Cell
-from report import Report, machine, markdown_table, threads_label, timed_ratio
+from tables import COMPILED
 from timing import OURS, Call
 
 PEER = "untouched"
 TRAINING, CHECKPOINTED = "training", "training with checkpoints"
 INFERENCE, GENERATING = "inference", "generating"
-OUTSIDE = "of that, outside products and attention"
+OUTSIDE = "outside products and attention"
 NEW_TOKENS = 16
 _USUAL = {TRAINING: (4, 128), INFERENCE: (4, 128)}
 
@@ -113,37 +112,6 @@ def cells(names: list[str], threads: int, eager: bool = False) -> Iterator[Cell]
                     {who: getattr(each, field) for who, each in found.items()}
                     for field in ("seconds", "peak_mib", "other_seconds")
                 )
-                yield Cell(name, row, is_compiled, threads, seconds, mib=mib)
+                yield Cell(name, row + COMPILED * is_compiled, 0, threads, seconds, mib=mib)
                 if profiles:
-                    yield Cell(name, OUTSIDE, is_compiled, threads, others)
-
-
-def report(cells: Sequence[Cell]) -> Report:
-    def memory(cell: Cell) -> str:
-        if not cell.row.startswith(TRAINING):
-            return ""
-        ours, theirs = cell.mib[OURS], cell.mib[PEER]
-        return f"{ours / theirs - 1:+.0%} ({ours:,.0f} against {theirs:,.0f} MiB)".replace("-", "−")
-
-    about = (
-        "A cell of speed says how many times as fast a model is after `optimize` as untouched, and "
-        "is bold if it is slower. The weights are the published ones, in float32, with "
-        f"transformers {version('transformers')} on {threads_label(cells[0].threads)}. Training is "
-        "the forward and the backward, and a row gives the batch and the tokens. Memory is the "
-        "peak of the process's resident memory beyond the weights, and so includes the gradients "
-        "and nonlin's cache. In the compiled columns both versions run under `torch.compile`."
-    )
-    rows = [
-        [
-            *job,
-            *(
-                text
-                for c in cells
-                if (c.table, c.row) == job
-                for text in (timed_ratio(c, PEER), memory(c))
-            ),
-        ]
-        for job in dict.fromkeys((cell.table, cell.row) for cell in cells)
-    ]
-    heads = ["", "", "eager: speed", "memory", "compiled: speed", "memory"][: len(rows[0])]
-    return Report("Whole models", machine(), [about, markdown_table(heads, rows)])
+                    yield Cell(name, OUTSIDE + COMPILED * is_compiled, 0, threads, others)

@@ -11,8 +11,8 @@ import nonlin as nl
 import torch
 from cells import COPY, Cell
 from gpu_jobs import JOBS, Job
+from labels import markdown_table
 from peers import COMPILED
-from report import Report, markdown_table
 from timing import OURS, Call
 
 DEVICE, BYTES = "cuda", 256 << 20
@@ -141,7 +141,7 @@ def _summary(label: str, group: list[Cell]) -> list[str]:
     return row
 
 
-def report(measured: list[Cell]) -> Report:
+def report(measured: list[Cell]) -> str:
     groups: dict[str, list[Cell]] = {}
     by_type: dict[str, list[Cell]] = {}
     titles = {HOST_TIME: "the host's time for a call, in µs", MODEL: "a Llama-shaped training step"}
@@ -169,4 +169,4 @@ def report(measured: list[Cell]) -> Report:
     heads = ["µs", "of a copy's bandwidth", *against]
     tables = [markdown_table([dtype, *heads], map(_entries, of)) for dtype, of in by_type.items()]
     machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}."
-    return Report("GPU", machine, summary, "gpu", tables)
+    return "\n\n".join(["## GPU", machine, *summary, *tables]) + "\n"

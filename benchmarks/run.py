@@ -8,17 +8,19 @@ from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from typing import Any
 
-import chart
 import nonlin as nl
+import results
+import tables
 import torch
 from cells import Cell
-from report import DOCS, chart_name
 
-#: Each module has NAMES, cells(names, threads) and report(cells). The GPU's runs only if asked for.
+#: Each module has NAMES and cells(names, threads). The GPU's runs only if asked for.
 SUITES = {
     "models": "models",
     "loss": "fused_loss",
+    "special": "special",
     "graphs": "graphs",
+    "drawn": "drawn",
     "torch": "torch_adapter",
     "compilers": "compilers",
     "small": "small_calls",
@@ -34,7 +36,7 @@ SUITES = {
 FILTERS = {
     "sizes": ("activations", "paths", "transformer"),
     "match": ("cliffs",),
-    "eager": ("gpu", "models"),
+    "eager": ("drawn", "gpu", "models"),
 }
 #: The suites that run with only one of the numbers of threads.
 THREADS = {"cliffs": slice(1), **dict.fromkeys(("gpu", "loss", "models"), slice(-1, None))}
@@ -74,10 +76,12 @@ def main() -> None:
     )
     parser.add_argument("--match", metavar="REGEX", help="for cliffs, such as 'backward.*float16'")
     parser.add_argument(
-        "--eager", action="store_true", help="for gpu and models, leave torch.compile out"
+        "--eager", action="store_true", help="for drawn, gpu and models, leave torch.compile out"
     )
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, nl.get_num_threads()}))
-    parser.add_argument("--publish", action="store_true", help="rewrite the figures in docs/")
+    parser.add_argument(
+        "--publish", action="store_true", help="store the cells, and rewrite the tables"
+    )
     options = parser.parse_args()
     if unknown := set(options.suites).difference(SUITES):
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
@@ -90,8 +94,8 @@ def main() -> None:
     if unknown := named.difference(*(m.NAMES for m in modules.values())):
         parser.error(f"no such name in these suites: {', '.join(sorted(unknown))}")
     filters = {name: getattr(options, name) for name in FILTERS}
-    if options.publish and (named or any(filters.values())):
-        parser.error("only whole suites can be published")
+    if options.publish and (named or options.sizes or options.match or "gpu" in modules):
+        parser.error("only whole suites for the CPU can be published")
 
     if nl.info()["isa"] == "avx2":
         os.environ.update(PEERS_ON_AVX2)
@@ -107,12 +111,12 @@ def main() -> None:
                 cells += worker.submit(measure, suite, names, filters, threads).result()
         if not cells:
             parser.error(f"no case of {suite} matches")
-        report = module.report(cells)
-        print(report, flush=True)
+        found = list(results.of_cells(suite, cells))
+        print(module.report(cells) if suite == "gpu" else tables.summary(found), flush=True)
         if options.publish:
-            report.publish()
-            if suite == "activations":
-                chart.draw(cells, DOCS / chart_name())
+            command = suite + " --eager" * (options.eager and suite in FILTERS["eager"])
+            results.store(results.this_run(suite, command), found)
+            tables.publish()
 
 
 if __name__ == "__main__":

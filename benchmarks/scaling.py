@@ -3,7 +3,6 @@
 import itertools
 import tracemalloc
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,6 @@ import numpy as np
 from cells import Cell
 from layers import normal
 from nonlin import _core
-from report import Report, machine, markdown_table, threads_label
 from timing import OURS, Call, seconds_per_call
 
 #: At ten times this, a result is still within the cache of results.
@@ -26,11 +24,6 @@ CALLS: dict[str, Callable[[Any], Any]] = {
     "bilinear": lambda x: nl.bilinear(x[:, :64], x[:, 64:128], np.ones((16, 64, 64), x.dtype)),
 }
 NAMES = list(CALLS)
-
-
-@dataclass(frozen=True)
-class Growth(Cell):
-    memory_ratio: float = 0
 
 
 def all_bytes(call: Call) -> int:
@@ -58,24 +51,5 @@ def cells(names: list[str], threads: int) -> Iterator[Cell]:
             key: seconds_per_call({OURS: call}, [OURS], threads)[OURS]
             for key, call in ((OURS, on_each_tenth(CALLS[name], large)), ("tenfold", tenfold))
         }
-        yield Growth(
-            "scaling", name, 0, threads, seconds, False, all_bytes(tenfold) / all_bytes(small)
-        )
-
-
-def report(measured: list[Growth]) -> Report:
-    rows = [
-        [row, *(f"{c.ratio:.1f}×" for c in measured if c.row == row), f"{cell.memory_ratio:.1f}×"]
-        for row, cell in {cell.row: cell for cell in measured}.items()
-    ]
-    counts = dict.fromkeys(cell.threads for cell in measured)
-    heads = [
-        f"from {ROWS:,} to {10 * ROWS:,} rows",
-        *(f"time, {threads_label(n)}" for n in counts),
-        "memory",
-    ]
-    about = (
-        "These are not ratios to a peer. They say how much nonlin's own time and memory grow with "
-        f"the number of rows, each of {COLUMNS:,} elements."
-    )
-    return Report("Ten times the size", machine(), [about, markdown_table(heads, rows)])
+        mib = {OURS: all_bytes(small) / 2**20, "tenfold": all_bytes(tenfold) / 2**20}
+        yield Cell("scaling", name, 0, threads, seconds, mib=mib)

@@ -1,6 +1,6 @@
 """Calls so small that their time is all overhead."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import nonlin as nl
@@ -8,7 +8,6 @@ import numpy as np
 import scipy.special
 import torch
 from cells import Cell
-from report import Report, machine, markdown_table
 from timing import OURS, Call, seconds_per_call
 from torch.nn import functional as F
 
@@ -82,22 +81,3 @@ def cells(names: list[str], threads: int) -> Iterator[Cell]:
         np.testing.assert_allclose(_values(ours()), _values(theirs()), rtol=1e-4)
         seconds = seconds_per_call({OURS: ours, peer: theirs}, [peer], threads)
         yield Cell("small calls", row, 0, threads, seconds)
-
-
-def report(cells: Sequence[Cell]) -> Report:
-    about = (
-        f"The arrays are {SHAPE[0]} × {SHAPE[1]}, and `nt` is `nonlin.torch`. PyTorch is given its "
-        "own tensors, which require a gradient where ours are on the tape. A loss is bold."
-    )
-    rows = [
-        [
-            cell.row,
-            f"{cell.seconds[OURS] * 1e6:.3g} µs",
-            f"{cell.seconds[cell.fastest_peer] * 1e6:.3g} µs ({cell.fastest_peer})",
-            f"**{cell.ratio:.2f}×**" if cell.ratio < 1 else f"{cell.ratio:.2f}×",
-        ]
-        for cell in cells
-    ]
-    return Report(
-        "Small calls", machine(), [about, markdown_table(["", OURS, "peer", "ratio"], rows)]
-    )

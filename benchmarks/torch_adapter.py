@@ -3,14 +3,13 @@
 import copy
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
-from statistics import geometric_mean, median
+from statistics import median
 from typing import Any
 
 import torch
 from cells import Cell, race
-from report import Report, machine, markdown_table, threads_label, timed_ratio
 from timing import OURS, Call
 
 ACTIVATIONS = ("gelu", "silu", "mish", "softplus", "elu", "tanh")
@@ -120,30 +119,3 @@ def cells(names: list[str], threads: int) -> Iterator[Cell]:
     for name in names:
         for table, row, seconds in _PARTS[name](threads):
             yield Cell(table, row, 0, threads, seconds)
-
-
-def report(cells: Sequence[Cell]) -> Report:
-    counts = list(dict.fromkeys(cell.threads for cell in cells))
-    every, chosen = [], []
-    for table in dict.fromkeys(cell.table for cell in cells):
-        columns = [[c for c in cells if (c.table, c.threads) == (table, n)] for n in counts]
-        has_mean = table in ("activations", "LRN", "bilinear")
-        for line in zip(*columns, strict=True):
-            row = [table, line[0].row, *(timed_ratio(cell, PEER) for cell in line)]
-            if has_mean:
-                every.append(row)
-            if not has_mean or any(cell.ratio < 1 for cell in line):
-                chosen.append(row)
-        if has_mean:
-            means = (geometric_mean(cell.ratio for cell in column) for column in columns)
-            chosen.append([table, "*geometric mean*", *(f"{mean:.2f}×" for mean in means)])
-    about = (
-        "A cell says how many times as fast `nonlin.torch` is as PyTorch's own function, in "
-        "float32 and in eager mode, and is bold if it is slower. Unless a row says otherwise, a "
-        "call is the forward and `torch.autograd.grad`. "
-        f"The activations take {SIZE >> 20} Mi elements."
-    )
-    heads = ["", "", *map(threads_label, counts)]
-    summary = [f"{about} The models take {TOKENS} tokens.", markdown_table(heads, chosen)]
-    details = [f"{about} A bilinear layer is (batch, M, N, K).", markdown_table(heads, every)]
-    return Report("Through PyTorch", machine(), summary, "pytorch", details)

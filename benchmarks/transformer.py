@@ -2,16 +2,12 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from statistics import geometric_mean
 from typing import Any
 
 import ml_dtypes
-import nonlin as nl
 import numpy as np
 import transformer_peers as peers
-from cells import COPY, Cell, race
-from report import Report, machine, markdown_table, mean, size_label, threads_label
-from timing import OURS
+from cells import Cell, race
 
 NAMES = ["gated", "rms_norm", "layer_norm", "masked_softmax", "logsumexp", "sigmoid_cross_entropy"]
 SIZES = (1 << 16, 1 << 20, 1 << 24)
@@ -69,72 +65,3 @@ def cells(names: list[str], threads: int, sizes: Sequence[int] = SIZES) -> Itera
                     threads,
                     race(f"{table}, {row}", ours, theirs, threads, limit=traffic),
                 )
-
-
-def _over_traffic(cell: Cell) -> float:
-    return cell.seconds[OURS] / cell.seconds[COPY]
-
-
-def report(cells: Sequence[Cell]) -> Report:
-    tables = {c.table: [cell for cell in cells if cell.table == c.table] for c in cells}
-    sizes = sorted({cell.size for cell in cells})
-
-    def of(chosen: Sequence[Cell]) -> str:
-        return f"{mean(chosen):.2f}×" if chosen else ""
-
-    rows = [
-        [
-            name,
-            of(table),
-            *(of([cell for cell in table if cell.size == size]) for size in sizes),
-            f"{min(cell.ratio for cell in table):.2f}×",
-            of(tables.get(f"{name}, bfloat16", ())),
-        ]
-        for name, table in tables.items()
-        if "bfloat16" not in name
-    ]
-    heads = [
-        "geometric mean",
-        "all",
-        *map(size_label, sizes),
-        "worst cell",
-        "bfloat16, against PyTorch",
-    ]
-    summary = [markdown_table(heads, rows)]
-    if scipy := [c.seconds["scipy"] / c.seconds[OURS] for c in cells if "scipy" in c.seconds]:
-        summary.append(f"`logsumexp` is {geometric_mean(scipy):.0f} times as fast as SciPy's.")
-    lost = [
-        [
-            c.table,
-            f"{c.row}, {size_label(c.size)}",
-            str(c.threads),
-            f"{c.ratio:.2f}×",
-            c.fastest_peer,
-            f"{_over_traffic(c):.2f}",
-        ]
-        for c in sorted(cells, key=lambda cell: cell.ratio)
-        if c.ratio < 1
-    ]
-    if lost:
-        summary.append(
-            markdown_table(
-                ["cells lost", "case", "threads", "ratio", "peer", "time over traffic's"], lost
-            )
-        )
-
-    details = [
-        "A cell gives the fastest peer's time divided by nonlin's, and the name of that peer. Then "
-        "come nonlin's time and that of its memory traffic alone, in nanoseconds per element."
-    ]
-    for name, table in tables.items():
-        by_case: dict[str, list[str]] = {}
-        for c in table:
-            ours, limit = (c.seconds[key] / c.size * 1e9 for key in (OURS, COPY))
-            entry = f"{c.ratio:.2f}× {c.fastest_peer} ({ours:.3f}, {limit:.3f})"
-            by_case.setdefault(f"{c.row}, {size_label(c.size)}", []).append(entry)
-        threads = map(threads_label, dict.fromkeys(cell.threads for cell in table))
-        details.append(
-            markdown_table([name, *threads], ([case, *each] for case, each in by_case.items()))
-        )
-    isa = nl.info()["isa"]
-    return Report(f"Transformer layers on {isa}", machine(), summary, f"transformer-{isa}", details)

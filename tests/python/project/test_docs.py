@@ -38,29 +38,44 @@ def test_links(page):
         assert not anchor or anchor in anchors(target)
 
 
-def test_the_benchmark_publishes_its_summary_and_its_cells_apart(tmp_path, monkeypatch):
+def test_no_page_is_long():
+    words = {page.name: len(re.findall(r"\S*\w\S*", page.read_text())) for page in PAGES}
+    assert not {name: count for name, count in words.items() if count > 2500}
+
+
+@pytest.fixture
+def bench(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    report, cells = map(importlib.import_module, ("report", "cells"))
-    monkeypatch.setattr(report, "machine", lambda: "A machine.")
-    monkeypatch.setattr(nl, "info", lambda: {"isa": "new"})
-    docs = shutil.copytree(ROOT / "docs", tmp_path / "docs")
-    before, after = (docs / "performance.md").read_text().split(report.END)
+    return map(importlib.import_module, ("cells", "results", "tables"))
 
-    for run in ("first", "second"):
+
+def test_the_tables_are_those_of_the_stored_results(bench):
+    _, results, tables = bench
+    stored = results.load()
+    for page in PAGES:
+        assert tables.rewritten(page.read_text(), *stored) == page.read_text()
+
+
+def test_a_published_run_replaces_the_last_one_in_the_results_and_the_tables(bench, tmp_path):
+    cells, results, tables = bench
+    folder = shutil.copytree(results.FOLDER, tmp_path / "results")
+    run = results.Run("drawn", nl.info()["isa"], "drawn", "a processor", "some versions")
+    for lead in (2, 8):
         measured = [
-            cells.Cell("softmax", f"{run} {row}", 10, 1, {"nonlin": 1, "torch": seconds})
-            for row, seconds in {"won": 2, "lost": 0.5}.items()
+            cells.Cell("softmax forward", row, 10, 1, {"nonlin": 3, "copy": 1, **peers})
+            for row, peers in {"won": {"jax": 3 * lead}, "lost": {"jax": 9, "ort": 1.5}}.items()
         ]
-        report.layers_report(measured).publish(docs)
+        results.store(run, results.of_cells("drawn", measured), folder)
 
-    page = (docs / "performance.md").read_text()
-    added = page.removeprefix(before).removesuffix(report.END + after)
-    assert re.findall(r"^## .*|\w+ (?:won|lost) \| 1", added, re.M) == [
-        "## Layers on new",
-        "second lost | 1",
-    ]
-    own = (docs / re.search(r"\((benchmarks/.*)\)", added)[1]).read_text()
-    assert re.findall(r"^\| (\w+ (?:won|lost))", own, re.M) == ["second won", "second lost"]
+    runs, stored = results.load(folder)
+    assert runs.count(run) == 1
+    others = [r for r in stored if r[:2] != run[:2]]
+    assert others == [r for r in results.load()[1] if r[:2] != run[:2]]
+    page = "".join(f"<!-- bench: {name} -->\nold\n<!-- end -->\n" for name in ("in_short", "lost"))
+    page = tables.rewritten(page, runs, [r for r in stored if r[:2] == run[:2]])
+    assert "old" not in page
+    assert "| `softmax` | 2.00× |" in page
+    assert "| softmax forward | 1 of 2 | 0.50× | lost, ort, " in page
 
 
 def test_the_reference_gives_the_real_defaults_and_saves():

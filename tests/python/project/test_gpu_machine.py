@@ -1,4 +1,4 @@
-"""On a machine with only the packages that docs/gpu.md lists, ./dev gpu reaches its kernels."""
+"""On a machine with only the packages that docs/gpu-development.md lists, ./dev gpu gets going."""
 
 import json
 import re
