@@ -126,7 +126,7 @@ def special_in_short(found: Results) -> str:
 
 def steps(found: Results) -> str:
     return _grid(
-        "step",
+        f"on {_ISAS[found[0].isa]}",
         (r for r in found if r.table == "step"),
         lambda r: r.row,
         lambda r: {"torch": "eager PyTorch", "jax": "`jax.jit`"}.get(r.peer, "without `capture`"),
@@ -202,11 +202,13 @@ def cliffs(found: Results) -> str:
     rows = (
         [name, str(len(group)), f"{group[0].ratio:.2f}×", f"{group[0].table}, {_case(group[0])}"]
         for name, group in _groups(
-            sorted((r for r in below if r.isa == "avx2"), key=lambda r: r.ratio),
+            sorted(below, key=lambda r: r.ratio),
             lambda r: r.table.split()[0],
         ).items()
     )
-    return markdown_table(["on AVX2", "cliffs", "worst", "its case and peer"], rows)
+    return markdown_table(
+        [f"on {_ISAS[found[0].isa]}", "cliffs", "worst", "its case and peer"], rows
+    )
 
 
 def every_cell(found: Results) -> str:
@@ -220,10 +222,12 @@ def scaling(found: Results) -> str:
         for name, group in _groups(found, lambda r: r.row).items()
     )
     counts = dict.fromkeys(threads_label(r.threads) for r in found)
-    return markdown_table(["", *(f"time, {count}" for count in counts), "memory"], rows)
+    return markdown_table(
+        [f"on {_ISAS[found[0].isa]}", *(f"time, {n}" for n in counts), "memory"], rows
+    )
 
 
-#: What writes each table, and the suites that it reads.
+#: What writes each table, and its suites. A table of one suite shows only its latest run.
 TABLES: dict[str, tuple[Callable[[Results], str], str]] = {
     "models": (models, "models"),
     "loss": (loss, "loss"),
@@ -261,7 +265,10 @@ def rewritten(page: str, runs: Sequence[Run], found: Results) -> str:
         if name == "machines":
             return f"{name} -->\n{machines(runs)}"
         write, suites = TABLES[name]
-        chosen = [r for r in found if r.suite in suites.split()]
+        wanted = [run[:2] for run in runs if run.suite in suites.split()]
+        if len(suites.split()) == 1:
+            wanted = wanted[-1:]
+        chosen = [r for r in found if r[:2] in wanted]
         return f"{name} -->\n{write(chosen) if chosen else text}"
 
     return _BLOCK.sub(block, page)

@@ -60,6 +60,9 @@ def test_a_published_run_replaces_the_last_one_in_the_results_and_the_tables(ben
     cells, results, tables = bench
     folder = shutil.copytree(results.FOLDER, tmp_path / "results")
     run = results.Run("drawn", nl.info()["isa"], "drawn", "a processor", "some versions")
+    elsewhere = run._replace(isa="neon" if run.isa != "neon" else "avx2")
+    stale = results.Result(*elsewhere[:2], "softmax forward", "won", 10, 1, "jax", 1, 100)
+    results.store(elsewhere, [stale], folder)
     for lead in (2, 8):
         measured = [
             cells.Cell("softmax forward", row, 10, 1, {"nonlin": 3, "copy": 1, **peers})
@@ -69,13 +72,14 @@ def test_a_published_run_replaces_the_last_one_in_the_results_and_the_tables(ben
 
     runs, stored = results.load(folder)
     assert runs.count(run) == 1
-    others = [r for r in stored if r[:2] != run[:2]]
-    assert others == [r for r in results.load()[1] if r[:2] != run[:2]]
+    assert stale in stored
+    others = [r for r in stored if r.suite != "drawn"]
+    assert others == [r for r in results.load()[1] if r.suite != "drawn"]
     page = "".join(f"<!-- bench: {name} -->\nold\n<!-- end -->\n" for name in ("in_short", "lost"))
-    page = tables.rewritten(page, runs, [r for r in stored if r[:2] == run[:2]])
+    page = tables.rewritten(page, runs, [stale, *(r for r in stored if r[:2] == run[:2])])
     assert "old" not in page
     assert "| `softmax` | 2.00× |" in page
-    assert "| softmax forward | 1 of 2 | 0.50× | lost, ort, " in page
+    assert "| softmax forward | 1 of 3 | 0.50× | lost, ort, " in page
 
 
 def test_the_reference_gives_the_real_defaults_and_saves():
