@@ -10,8 +10,11 @@ from accuracy import FLOAT_TYPES
 
 #: Past a vector of four registers of 64 bytes.
 SHORT = range(71)
-#: Every tile, block and piece has one of these lengths. The last is a row of five blocks.
-EDGES = sorted([*(1 << k for k in range(7, 18)), *(3 << k for k in range(5, 13)), 5 << 14])
+#: Every tile, block and piece has one of these lengths.
+EDGES = sorted([*(1 << k for k in range(7, 17)), *(3 << k for k in range(5, 13))])
+#: A last block that is shorter than the way to an aligned address. Whether a fault there shows
+#: depends on the options, the type and the address, so each comes several times.
+SHORT_TAILS = [(1 << k) + d for k in (10, 12, 14, 16) for d in (1, 1, 1, 1, 1, 2, 3, 5)]
 #: With so many float64 elements, the result is written past the caches.
 STREAMED = (1 << 21) + 1
 #: For the other axes.
@@ -22,13 +25,13 @@ _COUNTS = sorted(
 GRID = np.arange(-255, 256, 2) / 32
 
 
-def lengths(seed):
+def lengths(seed, streams):
     """Each with whether it is that of plain rows. Otherwise it is any axis of any layout."""
     rng = random.Random(seed)
     around = [edge + d for edge in EDGES for d in (-1, 0, 1, rng.randrange(2, 64))]
-    return [(n, is_plain) for is_plain in (True, False) for n in (*SHORT, *around)] + [
-        (STREAMED, True)
-    ]
+    both = [*SHORT, *around, 2 * EDGES[-1] + 1]
+    plain = both + SHORT_TAILS + [STREAMED] * streams
+    return [(n, True) for n in plain] + [(n, False) for n in both]
 
 
 @dataclass
@@ -64,7 +67,7 @@ class Draw:
             self.dtype = np.float64
         self.threads = self.pick(1, 2, 3, 5)
         #: Enough for several tiles and threads, in some cases.
-        self._elements = max(self.pick(*[600] * 3, 6000, 6000, 70_000), length * self.pick(1, 2, 3))
+        self._elements = max(self.pick(*[600] * 3, 6000, 6000, 70_000), length * self.pick(2, 3))
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -96,7 +99,7 @@ class Draw:
         for _ in range((rank or self.pick(1, 2, 2, 2, 3)) - 1):
             most = room * self._elements // math.prod(n or 1 for n in shape)
             counts = [count for count in _COUNTS[self.chance(0.9) :] if count <= most]
-            shape.insert(0, self.pick(*counts[-6:] if self.chance(0.4) else counts))
+            shape.insert(0, self.pick(*counts[-4:] if self.chance(0.4) else counts))
         return tuple(shape if self.is_plain else self.random.sample(shape, len(shape)))
 
     def axis(self, shape):

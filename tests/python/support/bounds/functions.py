@@ -14,7 +14,7 @@ from accuracy import wide
 from arithmetic import Wide
 from records import RECORDS
 
-from bounds.draws import GRID, STREAMED
+from bounds.draws import GRID
 
 RECORD_OF = {record.name: record for record in RECORDS}
 
@@ -374,5 +374,5 @@ LAYERS = {
     "xlogy": lambda draw: _two_arrays(draw, ("x", "y"), _xlogy, low=0),
 }
 
-#: The longest axis of the functions that never write past the caches.
-LONGEST = dict.fromkeys(["bilinear", "linear_cross_entropy", "lrn"], STREAMED - 1)
+#: These never write past the caches, so the long case for that would only take time.
+NEVER_STREAM = "bilinear", "linear_cross_entropy", "lrn"

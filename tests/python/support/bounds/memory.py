@@ -9,12 +9,14 @@ import random
 from collections import defaultdict
 
 from nonlin import _core
+from numpy._core.multiarray import get_handler_name
 
-#: What the library's allocators promise.
-ALIGNMENT = 64
+#: Scratch starts on a cache line. A small result is only as aligned as malloc makes it.
+_LINE, _MALLOC_ALIGNMENT = 64, 16
 _UNREADABLE, _GUARD_BYTES = 1 << 20, 1024
 #: In every float type, so that an element that is never written is wrong.
 _NAN = 0xFF
+_SIDES = "start", "end", "end"
 
 _libc = ctypes.CDLL(None)
 _libc.mmap.restype = ctypes.c_size_t
@@ -49,7 +51,11 @@ class Memory:
         _core.replace_allocator(*(ctypes.cast(f, ctypes.c_void_p).value for f in self._callbacks))
 
     def lend(self, size):
-        side, gap = self.random.choice([("start", 0), *[("end", -size % ALIGNMENT)] * 2])
+        is_result = get_handler_name() == "nonlin"
+        alignment = _MALLOC_ALIGNMENT if is_result else _LINE
+        side = self.random.choice(_SIDES)
+        gap = self.random.randrange(0, _LINE, alignment)
+        gap += -size % alignment if side == "end" else 0
         block = Block(self, size, side, gap, fill=_NAN)
         self.lent[block.address] = block
         return block.address
@@ -104,8 +110,8 @@ class Placed:
     def __init__(self, memory, values, layout):
         self._values, item = values, values.itemsize
         strides, size = layout.strides(values.shape, item)
-        side = memory.random.choice(["start", "end", "end"])
-        gap = memory.random.choice([0, item * memory.random.randrange(ALIGNMENT // item)])
+        side = memory.random.choice(_SIDES)
+        gap = memory.random.choice([0, memory.random.randrange(0, _LINE, item)])
         gap += layout.kind == "misaligned"
         self.block = Block(memory, size, side, gap)
         dtype = values.dtype

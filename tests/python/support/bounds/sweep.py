@@ -49,12 +49,13 @@ def run(name, targets, rounds, share):
     described = functions.RECORD_OF if name in nl.ACTIVATIONS else functions.LAYERS
     assert name in described, "it needs formulas, in bounds/functions.py or records.py"
     unused = {(method, p) for method, names in _parameters(name).items() for p in names}
+    on_gpu = targets == ["cuda"]
     for turn in range(rounds):
-        cases = [each for each in lengths(turn) if each[0] <= functions.LONGEST.get(name, each[0])]
+        cases = lengths(turn, streams=not on_gpu and name not in functions.NEVER_STREAM)
         first = list(FUNCTIONS).index(name) + turn
-        for length, is_plain in cases[first % share :: share]:
-            seed = f"{name} {turn} {length} {is_plain}"
-            draw = Draw(seed, length, is_plain, on_gpu=targets == ["cuda"])
+        for number, (length, is_plain) in list(enumerate(cases))[first % share :: share]:
+            seed = f"{name} {turn} {number}"
+            draw = Draw(seed, length, is_plain, on_gpu)
             _memory.random.seed(seed)
             unused -= _run_case(name, draw, targets)
     return unused
