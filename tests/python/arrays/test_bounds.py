@@ -77,4 +77,4 @@ def test_in_the_simulation_of_a_gpu(run_sweep, name):
     gpu.require("cuda")
     if not gpu.is_simulated():
         pytest.skip("a real GPU cannot read the guarded memory")
-    run_sweep(name, ["cuda"], share=49 if name in nl.ACTIVATIONS else 7)
+    run_sweep(name, ["cuda"], share=97 if name in nl.ACTIVATIONS else 13)
