@@ -28,6 +28,7 @@ NAMES = list(CALLS)
 
 def all_bytes(call: Call) -> int:
     """The results, and the scratch, which is in the cache once the call is over."""
+    call()  # The cache keeps only the sizes that recur.
     nl.empty_cache()
     tracemalloc.start()
     kept = call()

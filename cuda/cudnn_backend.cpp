@@ -139,7 +139,9 @@ class CudnnBackend final : public Backend {
     if (is_second(pass)) refuse("has no second derivatives");
     if (links.size() > 1) refuse("fuses no ops");
     const OptionalView &saved = links[0].operands[0], &dy = links[0].operands[1];
-    require(pass < Pass::binary && saved && bool(dy) == (pass != Pass::forward),
+    // cuDNN computes from y in any case, so the checked pass has no use for its x.
+    require((pass < Pass::binary || pass == Pass::first_checked) && saved &&
+                bool(dy) == (pass != Pass::forward),
             "wrong number of inputs for this pass");
     require(!is_from_y(pass) || (activation.mode != CUDNN_ACTIVATION_ELU &&
                                  activation.mode != CUDNN_ACTIVATION_SWISH),

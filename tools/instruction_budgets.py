@@ -16,7 +16,13 @@ from typing import NamedTuple
 #: 132 multiprocessors issue 128 instructions a cycle at 1.98 GHz, while a copy moves 3.0 TB/s.
 INSTRUCTIONS_PER_BYTE = 132 * 128 * 1.98e9 / 3.0e12
 ITEM_SIZES = {"__nv_bfloat16": 2, "__half": 2, "float": 4}
-PASSES = {"0": ("", 2), "1": (" backward", 3), "3": (" backward from y", 3), "5": ("", 3)}
+PASSES = {
+    "0": ("", 2),
+    "1": (" backward", 3),
+    "3": (" backward from y", 3),
+    "5": ("", 3),
+    "8": (" checked backward", 4),
+}
 INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\d )?\s*([^;]*);")
 ACCESS = re.compile(r"(?:LDG|STG)\.E\S*")
 BRANCH = re.compile(r"BRA.* 0x([0-9a-f]+)")

@@ -49,6 +49,7 @@ void bind_elementwise(py::module_& module, py::class_<Backend>& backend) {
       .value("binary", Pass::binary)
       .value("ternary", Pass::ternary)
       .value("partials", Pass::partials)
+      .value("first_checked", Pass::first_checked)
       .finalize();
   module.attr("MAX_LINKS") = kMaxLinks;
   py::class_<Kernel>(module, "Kernel")

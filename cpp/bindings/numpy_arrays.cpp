@@ -10,6 +10,7 @@
 #include <cstring>
 #include <string_view>
 
+#include "bindings/gil.h"
 #include "cpu/runtime/memory.h"
 
 namespace nonlin::bindings {
@@ -40,6 +41,8 @@ PyDataMem_Handler handler = {
      [](void*, void* data, size_t) { cpu::release(data); }},
 };
 PyObject* handler_capsule;
+/// Takes a number of bytes, which the other cache then gives up.
+PyObject* make_room;
 
 PyArrayObject* as_array(py::handle object) {
   if (!PyArray_Check(object.ptr())) object = py::getattr(object, "layout", object).ptr();
@@ -88,6 +91,10 @@ PyArray_Descr* new_reference(py::handle dtype) {
 template <class Create>
 py::object create_array(double bytes, Create create) {
   if (bytes < kMinCachedBytes && !cpu::replaced_allocator.allocate) return checked(create());
+  if (const size_t wanted = cpu::take_shortfall()) {
+    checked(
+        unless_exiting([&] { return PyObject_CallFunction(make_room, "n", Py_ssize_t(wanted)); }));
+  }
   struct RestoreHandler {
     py::object previous;
     ~RestoreHandler() { Py_XDECREF(PyDataMem_SetHandler(previous.ptr())); }
@@ -101,6 +108,11 @@ void import_numpy() {
   static_assert(sizeof(npy_intp) == sizeof(int64_t), "nonlin needs a 64-bit platform");
   if (_import_array() < 0) throw py::error_already_set();
   handler_capsule = py::capsule(&handler, "mem_handler").release().ptr();
+}
+
+void share_cache(size_t held, py::function give_way) {
+  Py_XSETREF(make_room, give_way.release().ptr());
+  cpu::set_held_elsewhere(held);
 }
 
 ArrayView input_view(py::handle object) {

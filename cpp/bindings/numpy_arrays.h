@@ -20,6 +20,8 @@ inline py::object checked(PyObject* created) {
 
 /// Call once, before anything else here.
 void import_numpy();
+/// Another cache holds so many bytes of the limit, and give_way(bytes) asks it for some of them.
+void share_cache(size_t held, py::function give_way);
 
 /// Throws TypeError unless this is an array of floats, integers or booleans. One that the host
 /// cannot read is an object whose `layout` is such an array.

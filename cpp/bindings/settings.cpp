@@ -1,6 +1,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/bindings.h"
+#include "bindings/numpy_arrays.h"
 #include "cpu/runtime/isa.h"
 #include "cpu/runtime/memory.h"
 #include "cpu/runtime/threads.h"
@@ -26,6 +27,7 @@ void bind_settings(pybind11::module_& module) {
   module.def("share_openmp_team", &cpu::share_openmp_team);
 
   module.def("set_cache_limit", &cpu::set_cache_limit);
+  module.def("share_cache", &share_cache);
   module.def("empty_cache", &cpu::empty_cache);
   module.def("cached_bytes", &cpu::cached_bytes);
   module.def("replace_allocator", [](uintptr_t allocate, uintptr_t release) {

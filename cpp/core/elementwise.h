@@ -1,6 +1,8 @@
 // What a backend needs to know to run an activation or one of its derivatives.
 #pragma once
 
+#include <limits>
+
 #include "core/array_view.h"
 #include "core/attributes.h"
 
@@ -16,9 +18,10 @@ enum class Pass {
   binary,         // f(a, b)
   ternary,        // f(a, b, c)
   partials,       // dy df/da and dy df/db, from a, b and dy
+  first_checked,  // from y, dy and x: dy f'(x) where x still gives y, and elsewhere dy g(y)
 };
 
-inline constexpr int kPassCount = 8;
+inline constexpr int kPassCount = 9;
 inline constexpr int kMaxOperands = 3;
 inline constexpr int kMaxParams = 3;
 
@@ -26,7 +29,7 @@ NL_INLINE constexpr bool is_second(Pass pass) {
   return pass == Pass::second || pass == Pass::second_from_y;
 }
 NL_INLINE constexpr bool is_from_y(Pass pass) {
-  return pass == Pass::first_from_y || pass == Pass::second_from_y;
+  return pass == Pass::first_from_y || pass == Pass::second_from_y || pass == Pass::first_checked;
 }
 NL_INLINE constexpr int operand_count(Pass pass) {
   return pass == Pass::forward ? 1 : is_second(pass) || pass >= Pass::ternary ? 3 : 2;
@@ -39,10 +42,29 @@ struct Params {
   double y_low, y_high;
   /// A result of smaller magnitude becomes 0.
   double flush_below = 0;
+  /// For the passes from y.
+  DType y_type = DType::float32;
   /// For a row op that `has_shrunk_sum`: whether to take that sum. The backend sets it.
   bool may_overflow = false;
 
   NL_INLINE double operator[](int index) const { return values[index]; }
+};
+
+/// How far a result that was stored in some type may lie from the function's value.
+template <class T>
+struct Tolerance {
+  T relative, absolute;
+  /// A value above this may have become infinite.
+  T largest;
+
+  /// A 16-bit result has little error but its rounding, and a wider one a few ULP.
+  static NL_INLINE Tolerance of(DType stored) {
+    if (stored == DType::float16) return {0x1p-10, 0x1p-24, 65504};
+    if (stored == DType::bfloat16) return {0x1p-7, 0x1p-126, 0x1.fep127};
+    if (stored == DType::float32) return {0x1p-20, 0x1p-126, 0x1.fffffep127};
+    constexpr T kLeast = std::numeric_limits<T>::min(), kLargest = std::numeric_limits<T>::max();
+    return {0x1p-49, kLeast, kLargest};
+  }
 };
 
 /// A struct of ops/list.h with its parameters.

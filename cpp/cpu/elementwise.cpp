@@ -213,6 +213,7 @@ void run_alone(const Kernel& kernel, const Link& link) {
 }  // namespace
 
 ElementwiseOp with_output_ends(ElementwiseOp op, DType y_type) {
+  op.params.y_type = y_type;
   op.params.y_low = op.params.y_high = std::numeric_limits<double>::quiet_NaN();
   const bool is_clamp = selected_kernels().elementwise.ops[op.index].needs_output_ends;
   if (!is_clamp || std::isinf(op.params[0])) return op;

@@ -8,7 +8,7 @@
 
 namespace nonlin::cpu {
 
-/// The op, with the results that its forward stores in `y_type` at a clamp's ends, if it has any.
+/// The op, with `y_type` and the results that its forward stores in that at a clamp's ends, if any.
 ElementwiseOp with_output_ends(ElementwiseOp op, DType y_type);
 
 /// A pass from y must have those ends.

@@ -11,7 +11,7 @@ namespace nonlin::NL_ISA {
 /// Max error of exp: 0.91 ULP at x = 5.1997986; f' 0.91, f'' 0.91.
 template <class V>
 struct Exp {
-  static constexpr bool handles_nan = true;
+  static constexpr bool handles_nan = true, saturates = true;
   NL_INLINE V value(V x) const { return exp(x); }
   NL_INLINE V first(V x) const { return exp(x); }
   NL_INLINE V second(V x) const { return exp(x); }
@@ -185,6 +185,7 @@ struct LogSigmoid {
 /// Max error of soft_relu(40): 1.91 ULP at x = 0.07055804; f' 2.4, f'' 2.38.
 template <class V>
 struct SoftRelu : UnitSoftplus<V>, ClampedOutput<V> {
+  static constexpr bool saturates = true;
   BoundedRelu<V> clip;
   V least, most;
 

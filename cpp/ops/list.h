@@ -38,6 +38,7 @@
   X("leaky_relu", LeakyRelu)               \
   X("thresholded_relu", ThresholdedRelu)   \
   X("hard_sigmoid", HardSigmoid)           \
+  X("sixth_of_relu6", SixthOfRelu6)        \
   X("hard_swish", HardSwish)               \
   X("hard_shrink", HardShrink)             \
   X("softshrink", SoftShrink)              \

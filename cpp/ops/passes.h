@@ -1,4 +1,4 @@
-// How the struct of an activation becomes its five passes.
+// How the struct of an activation becomes its passes.
 //
 // The struct is a template over the vector type V. It may have a constructor from Params, and:
 //
@@ -20,6 +20,11 @@
 //
 // A CPU without exponent instructions spends a quarter of its time guarding the tails. So a struct
 // may have `MaskOf<V> moderate(V x)`, for where value() and first() keep the promise of Moderate.
+//
+// A struct whose y is enough, but has lost the derivative's tail, declares `saturates`. It then has
+// the checked pass, for an x that may have been overwritten. That pass computes f(x) to compare it
+// with y, unless the struct has `V slope_spread(V y)`: how far first_from_y() moves for each
+// relative change of y, at most, and no less than the slope. It then compares the two slopes.
 //
 // If f and f' cost less together, a struct may also have `ValueAndSlope<V> value_and_slope(V x)`,
 // which passes a NaN through itself.
@@ -50,12 +55,13 @@ struct ValueAndSlope {
 
 template <Pass kPass, class Op, class V>
 inline constexpr bool kHasPass =
-    kPass == Pass::forward    ? requires(Op op, V x) { op.value(x); }
-    : kPass == Pass::binary   ? requires(Op op, V x) { op.combine(x, x); }
-    : kPass == Pass::ternary  ? requires(Op op, V x) { op.combine(x, x, x); }
-    : kPass == Pass::partials ? requires(Op op, V x) { op.partials(x, x, x); }
-    : is_from_y(kPass)        ? requires(Op op, V y) { op.first_from_y(y); }
-                              : requires(Op op, V x) { op.first(x); };
+    kPass == Pass::forward         ? requires(Op op, V x) { op.value(x); }
+    : kPass == Pass::binary        ? requires(Op op, V x) { op.combine(x, x); }
+    : kPass == Pass::ternary       ? requires(Op op, V x) { op.combine(x, x, x); }
+    : kPass == Pass::partials      ? requires(Op op, V x) { op.partials(x, x, x); }
+    : kPass == Pass::first_checked ? requires { Op::saturates; }
+    : is_from_y(kPass)             ? requires(Op op, V y) { op.first_from_y(y); }
+                                   : requires(Op op, V x) { op.first(x); };
 
 /// Lets the passes from y share the code of the passes from x.
 template <class Op, class V>
@@ -135,6 +141,30 @@ NL_INLINE V first_pass(const Op& op, V x, V dy) {
   return pass_nan(x, dx);
 }
 
+/// Where x would have given y, as far as y's precision and the first derivative can tell.
+template <class Op, class V, class T>
+NL_INLINE MaskOf<V> is_intact(const Op& op, V x, V y, const Tolerance<T>& tolerance) {
+  const auto is_near = [&](V a, V b, V spread) NL_LAMBDA {
+    return abs(a - b) <= fma(spread, V(tolerance.relative), V(tolerance.absolute));
+  };
+  if constexpr (requires { op.slope_spread(y); }) {
+    return is_near(pass_nan(x, op.first(x)), op.first_from_y(y), op.slope_spread(y));
+  } else {
+    V largest = V(tolerance.largest), value = forward_pass(op, x);
+    V stored = select(y > largest, largest, y);
+    return is_near(select(value > largest, largest, value), stored, abs(stored));
+  }
+}
+
+template <class Op, class V, class T>
+NL_INLINE V checked_pass(const Op& op, V y, V dy, V x, const Tolerance<T>& tolerance) {
+  V dx = first_pass(op, x, dy);
+  auto intact = is_intact(op, x, y, tolerance);
+  if (__builtin_expect(all(intact), true)) return dx;
+  // A moderate x makes no promise for y, which may be NaN.
+  return select(intact, dx, select(y == y, first_pass(from_y<V>(op), y, dy), y));
+}
+
 template <class Op, class V>
 NL_INLINE V second_pass(const Op& op, V x, V dy, V ddx) {
   V d2 = 0;
@@ -156,9 +186,19 @@ NL_INLINE V flushed(V values, V least) {
   return select(abs(values) < least, bits_and(values, -0.0), values);
 }
 
-/// `operand(i)` loads operand i of the pass.
+/// Whether the pass can skip its guards for some inputs.
+template <Pass kPass, class Op, class V>
+inline constexpr bool kMayBeModerate =
+    (!is_from_y(kPass) || kPass == Pass::first_checked) && requires(Op op, V x) { op.moderate(x); };
+
+/// The operand of which `moderate` is asked.
+template <Pass kPass>
+inline constexpr int kModerateOperand = kPass == Pass::first_checked ? 2 : 0;
+
+/// `operand(i)` loads operand i of the pass. The checked one needs the tolerance of y's type.
 template <Pass kPass, class V, class Op, class Load>
-NL_INLINE auto evaluate(const Op& op, Load operand) {
+NL_INLINE auto evaluate(const Op& op, Load operand,
+                        const Tolerance<typename V::Scalar>& tolerance = {}) {
   if constexpr (kPass == Pass::forward) {
     return forward_pass(op, operand(0));
   } else if constexpr (kPass == Pass::binary) {
@@ -171,6 +211,8 @@ NL_INLINE auto evaluate(const Op& op, Load operand) {
     return first_pass(op, operand(0), operand(1));
   } else if constexpr (kPass == Pass::second) {
     return second_pass(op, operand(0), operand(1), operand(2));
+  } else if constexpr (kPass == Pass::first_checked) {
+    return checked_pass(op, operand(0), operand(1), operand(2), tolerance);
   } else if constexpr (kPass == Pass::first_from_y) {
     return first_pass(from_y<V>(op), operand(0), operand(1));
   } else {

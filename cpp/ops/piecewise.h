@@ -87,7 +87,7 @@ struct ThresholdedRelu {
 /// Max error of hard_sigmoid(0.2, 0.5): 0.5 ULP at x = 1.9824214; f' exact, f'' exact.
 template <class V>
 struct HardSigmoid {
-  static constexpr bool handles_nan = true;
+  static constexpr bool handles_nan = true, saturates = true;
   Slope<V> slope;
   V offset;
   Wide<V> offset_less_one;
@@ -108,6 +108,18 @@ struct HardSigmoid {
   NL_INLINE V signed_line(V x, V constant) const {
     return fma(select(constant == 0, flip_sign(V(1), slope.factor), slope.factor), x, constant);
   }
+};
+
+/// PyTorch's hard sigmoid. With a rounded sixth as its slope, HardSigmoid has no digit left near
+/// -3.
+template <class V>
+struct SixthOfRelu6 {
+  static constexpr bool handles_nan = true, saturates = true;
+  NL_INLINE V value(V x) const { return clamp((x + 3) * (1.0 / 6), 0, 1); }
+  NL_INLINE V first(V) const { return 1.0 / 6; }
+  NL_INLINE MaskOf<V> flat(V x) const { return abs(x) >= 3; }
+  NL_INLINE V first_from_y(V) const { return 1.0 / 6; }
+  NL_INLINE MaskOf<V> flat_from_y(V y) const { return (y <= 0) | (y >= 1); }
 };
 
 /// Max error of hard_swish: 2.48 ULP at x = 0.0019451381; f' 1.33, f'' 0.33.

@@ -10,7 +10,7 @@ namespace nonlin::NL_ISA {
 /// Max error of sigmoid: 2.4 ULP at x = -3.4400616; f' 2.38, f'' 4.34.
 template <class V>
 struct Sigmoid {
-  static constexpr bool handles_nan = true;
+  static constexpr bool handles_nan = true, saturates = true;
   NL_INLINE V value(V x) const { return logistic(x); }
   NL_INLINE V first(V x) const { return Logistic<V>::at(abs(x)).slope().value(); }
   NL_INLINE V second(V x) const {
@@ -20,17 +20,20 @@ struct Sigmoid {
   NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= kModerateExp; }
   NL_INLINE V first_from_y(V y) const { return fma(-y, y, y); }
   NL_INLINE V second_from_y(V y) const { return fma(y, -2, 1); }
+  NL_INLINE V slope_spread(V y) const { return y; }
 };
 
 /// Max error of tanh: 2.59 ULP at x = 0.061199747; f' 2.38, f'' 4.34.
 template <class V>
 struct Tanh {
-  static constexpr bool handles_nan = true;
+  static constexpr bool handles_nan = true, saturates = true;
   NL_INLINE V value(V x) const { return flip_sign(tanh_of_magnitude(x), x); }
   NL_INLINE V first(V x) const { return TanhDerivatives<V>(x).first(); }
   NL_INLINE V second(V x) const { return TanhDerivatives<V>(x).second(); }
   NL_INLINE V first_from_y(V y) const { return fma(-y, y, 1); }
   NL_INLINE V second_from_y(V y) const { return -2 * y; }
+  /// It is the error of a y below 1 that counts, which is half that of one above.
+  NL_INLINE V slope_spread(V) const { return 1; }
 };
 
 /// b tanh(a x).

@@ -10,6 +10,7 @@ namespace {
 
 class Memory : public testing::Test {
   void SetUp() override {
+    for (size_t bytes : {1 << 20, 3 << 20}) release(allocate(bytes));  // Now these sizes recur.
     empty_cache();
     set_cache_limit(size_t{256} << 20);
   }

@@ -31,8 +31,7 @@ constexpr bool kIsTuned = kInterleave > 1 && !is_second(kPass) && kPass != Pass:
 
 template <class Op, class V, Pass kPass>
 constexpr bool kHasModerateWay =
-    kIsTuned<kPass> && !is_from_y(kPass) && !V::has_exponent_instructions &&
-    requires(Op op, V x) { op.moderate(x); };
+    kIsTuned<kPass> && !V::has_exponent_instructions && kMayBeModerate<kPass, Op, V>;
 
 /// How a kernel's vectors lie in memory: as they are, or in a 16-bit type.
 template <class V>
@@ -100,6 +99,7 @@ void run_pass(const Params& params, const ElementwiseRun& given) {
   const bool flushes = !std::is_same_v<Storage, Float16s<V>> &&
                        __builtin_bit_cast(uint64_t, params.flush_below) != 0;
   const typename V::Scalar least = params.flush_below;
+  const auto tolerance = Tolerance<typename V::Scalar>::of(params.y_type);
   const auto compute = [&](int64_t at, bool streams) NL_LAMBDA {
     const auto load = [&](int operand) NL_LAMBDA {
       return Storage::load(static_cast<const char*>(run.inputs[operand]) + at);
@@ -117,15 +117,15 @@ void run_pass(const Params& params, const ElementwiseRun& given) {
       }
     };
     if constexpr (kHasModerateWay<Op, V, kPass>) {
-      if (__builtin_expect(all(op.moderate(load(0))), true)) {
+      if (__builtin_expect(all(op.moderate(load(kModerateOperand<kPass>))), true)) {
         using M = Vec<Moderate<typename V::Scalar>>;
         // Not built anew, since the parameters make no promise.
         Function<M> unguarded = __builtin_bit_cast(Function<M>, op);
-        return store(evaluate<kPass, M>(unguarded,
-                                        [&](int i) NL_LAMBDA { return load(i).template as<M>(); }));
+        return store(evaluate<kPass, M>(
+            unguarded, [&](int i) NL_LAMBDA { return load(i).template as<M>(); }, tolerance));
       }
     }
-    store(evaluate<kPass, V>(op, load));
+    store(evaluate<kPass, V>(op, load, tolerance));
   };
   for (int64_t at = 0; at < run.count * Storage::kItemSize; at += kGroupBytes) {
     if (run.prefetch) {

@@ -4,16 +4,22 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <cstdint>
 #include <cstdlib>
 #include <mutex>
 #include <new>
+#include <utility>
 
 namespace nonlin::cpu {
 namespace {
 
 constexpr size_t kHugePage = size_t{2} << 20;
+/// A size or a block that so many requests have not asked for is no longer being reused.
+constexpr uint64_t kPatience = 4096;
+/// A new size from here on says that the program has moved on to other shapes.
+constexpr size_t kLarge = size_t{1} << 20;
 
 /// Stands just before a block's data.
 struct alignas(64) Header {
@@ -22,12 +28,20 @@ struct alignas(64) Header {
   void* base;
   Header* newer = nullptr;
   Header* older = nullptr;
+  bool has_recurring_size = false;
+  /// As a count of requests.
+  uint64_t freed_at = 0;
 };
 
 /// Sizes go up in eighths of a power of two, so that similar requests share blocks.
 size_t size_class(size_t bytes) {
   const size_t step = std::max(std::bit_floor(bytes) / 8, sizeof(Header));
   return (bytes + step - 1) / step * step;
+}
+
+int class_index(size_t capacity) {
+  const int width = std::bit_width(capacity);
+  return 8 * width + int(capacity >> (width - 4)) - 16;
 }
 
 /// A large block's data starts on a huge page, with the header at the end of the page before.
@@ -63,8 +77,16 @@ struct Cache {
   Header* oldest = nullptr;
   size_t bytes = 0;
   size_t limit = size_t{256} << 20;
+  size_t held_elsewhere = 0;
+  std::atomic<size_t> shortfall = 0;
+  uint64_t requests = kPatience;
+  /// By class_index().
+  uint64_t last_request[8 * 64] = {};
+
+  size_t room() const { return limit - std::min(limit, held_elsewhere); }
 
   void add(Header* block) {
+    block->freed_at = requests;
     block->newer = nullptr;
     block->older = newest;
     (newest ? newest->newer : oldest) = block;
@@ -79,9 +101,18 @@ struct Cache {
     return block;
   }
 
+  /// Says whether that size recurs, and lets go of the blocks that are no longer being reused.
+  bool note_request(size_t capacity) {
+    ++requests;
+    const bool recurs =
+        requests - std::exchange(last_request[class_index(capacity)], requests) <= kPatience;
+    if (!recurs && capacity >= kLarge) shrink_to(0);
+    while (oldest && requests - oldest->freed_at > kPatience) to_system(remove(oldest));
+    return recurs;
+  }
+
   /// The newest block is the likeliest to be in the CPU's caches.
   Header* take(size_t capacity) {
-    const std::lock_guard lock(mutex);
     for (Header* block = newest; block; block = block->older) {
       if (block->capacity == capacity) return remove(block);
     }
@@ -104,13 +135,18 @@ void* allocate(size_t bytes) noexcept {
   if (replaced_allocator.allocate) return replaced_allocator.allocate(bytes);
   if (bytes > SIZE_MAX / 2) return nullptr;
   const size_t capacity = size_class(std::max<size_t>(bytes, 1));
+  std::unique_lock lock(cache.mutex);
+  const bool recurs = cache.note_request(capacity);
   Header* block = cache.take(capacity);
+  lock.unlock();
   if (!block) block = from_system(capacity);
   if (!block) {
     empty_cache();
     block = from_system(capacity);
   }
-  return block ? block + 1 : nullptr;
+  if (!block) return nullptr;
+  block->has_recurring_size = recurs;
+  return block + 1;
 }
 
 void release(void* data) noexcept {
@@ -118,9 +154,12 @@ void release(void* data) noexcept {
   if (replaced_allocator.release) return replaced_allocator.release(data);
   Header* block = static_cast<Header*>(data) - 1;
   const std::lock_guard lock(cache.mutex);
-  if (block->capacity > cache.limit) return to_system(block);
+  if (!block->has_recurring_size || block->capacity > cache.limit) return to_system(block);
   cache.add(block);
-  cache.shrink_to(cache.limit);
+  if (const size_t wanted = std::min(cache.bytes, cache.limit); wanted > cache.room()) {
+    cache.shortfall = std::max<size_t>(cache.shortfall, wanted - cache.room());
+  }
+  cache.shrink_to(cache.room());
 }
 
 size_t capacity_of(const void* data) noexcept {
@@ -130,8 +169,16 @@ size_t capacity_of(const void* data) noexcept {
 void set_cache_limit(size_t bytes) noexcept {
   const std::lock_guard lock(cache.mutex);
   cache.limit = bytes;
-  cache.shrink_to(bytes);
+  cache.shrink_to(cache.room());
 }
+
+void set_held_elsewhere(size_t bytes) noexcept {
+  const std::lock_guard lock(cache.mutex);
+  cache.held_elsewhere = bytes;
+  cache.shrink_to(cache.room());
+}
+
+size_t take_shortfall() noexcept { return cache.shortfall.exchange(0); }
 
 void empty_cache() noexcept {
   const std::lock_guard lock(cache.mutex);

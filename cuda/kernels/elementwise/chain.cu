@@ -18,6 +18,7 @@ struct Step {
   /// The op's struct, which the host has made.
   T op[28];
   T flush_below;
+  Tolerance<T> tolerance;
   /// One without data is the result of the step before.
   Strided<> operands[kMaxOperands];
   /// It has no data if the result is only carried on.
@@ -40,7 +41,7 @@ NL_DEVICE void apply_op(const Step<T>& step, const T (&operands)[kMaxOperands][k
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
     const auto operand = [&](int which) { return V::of(operands[which][i]); };
-    results[i] = scalar::evaluate<kPass, V>(op, operand).r[0];
+    results[i] = scalar::evaluate<kPass, V>(op, operand, step.tolerance).r[0];
   }
 }
 
@@ -115,6 +116,7 @@ void prepare(Step<T>& step, const Link& link, DType result) {
   step.pass = link.kernel.pass;
   step.rounds = link.kernel.rounds;
   step.flush_below = T(link.kernel.op.params.flush_below);
+  step.tolerance = Tolerance<T>::of(link.kernel.op.params.y_type);
   with_op<Vec<T>>(step.index, step.pass, [&]<class C>(C) {
     const Params& params = link.kernel.op.params;
     using ForHalf = typename C::template For<__half>;

@@ -16,14 +16,19 @@ struct DenseArray {
 
 /// Arrays of one type. Packed ones are a single row.
 struct DenseRun {
-  DenseArray inputs[2] = {}, out = {};
+  DenseArray inputs[kMaxOperands] = {}, out = {};
   /// That input is one number for all elements.
-  bool is_repeated[2] = {};
+  bool is_repeated[kMaxOperands] = {};
   int64_t packs;
   QuickDivisor row_packs = {};
 };
 
-/// Returns false if it has no kernel for these parameters. It has none for three operands.
+/// The other passes of three operands are too rare to pay for their kernels.
+constexpr bool has_dense(Pass pass) {
+  return operand_count(pass) < 3 || pass == Pass::first_checked;
+}
+
+/// Returns false if it has no kernel for this pass and these parameters.
 template <class S>
 bool launch_dense(const Queue& queue, const Kernel& kernel, const DenseRun& run);
 

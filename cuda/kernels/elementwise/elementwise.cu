@@ -45,7 +45,7 @@ std::optional<DenseRun> as_dense(const Link& link, int inner) {
   if (!target || (inner > 0 && run.packs > QuickDivisor::kLargest)) return {};
   run.out = *target;
   if (inner > 0) run.row_packs = QuickDivisor(out.size_of_axes(inner, out.rank()) / width);
-  for (int which = 0; which < 2; ++which) {
+  for (int which = 0; which < kMaxOperands; ++which) {
     if (!link.operands[which]) continue;
     const ArrayView& input = *link.operands[which];
     run.is_repeated[which] =
@@ -64,7 +64,7 @@ int64_t run_dense_part(const Queue& queue, const Link& link) {
   const ArrayView& out = *link.out;
   const int width = kPackBytes / item_size(out.dtype);
   const bool is_small_and_ragged = out.size() % width != 0 && out.size() < kMinToSplit;
-  if (operand_count(link.kernel.pass) > 2 || is_small_and_ragged) return 0;
+  if (!has_dense(link.kernel.pass) || is_small_and_ragged) return 0;
   for (int inner = 0; inner < out.rank(); ++inner) {
     const std::optional<DenseRun> run = as_dense(link, inner);
     if (!run) continue;
@@ -89,6 +89,7 @@ void set_output_ends(ElementwiseOp& op, DType y_type) {
 }  // namespace
 
 ElementwiseOp with_output_ends(ElementwiseOp op, DType y_type) {
+  op.params.y_type = y_type;
   op.params.y_low = op.params.y_high = std::nan("");
   if (std::isinf(op.params[0])) return op;
   (compute_type(y_type) == DType::float64 ? set_output_ends<double>

@@ -6,26 +6,29 @@ namespace nonlin::cuda {
 inline constexpr int kDensePacks = 2;
 
 /// With an `Unguarded`, a pack of moderate inputs takes that shorter way to the same bits.
-template <class Unguarded, Pass kPass, class Op, class V, int kWidth>
-NL_DEVICE void evaluate_pack(const Op& op, const V (&operands)[2][kWidth], V (&results)[kWidth]) {
+template <class Unguarded, Pass kPass, class Op, class V, int kInputs, int kWidth>
+NL_DEVICE void evaluate_pack(const Op& op, const V (&operands)[kInputs][kWidth],
+                             const Tolerance<typename V::Scalar>& tolerance, V (&results)[kWidth]) {
   if constexpr (!std::is_void_v<Unguarded>) {
     bool is_moderate = true;
 #pragma unroll
-    for (V x : operands[0]) is_moderate &= all(op.moderate(x));
+    for (V x : operands[scalar::kModerateOperand<kPass>]) is_moderate &= all(op.moderate(x));
     if (__builtin_expect(is_moderate, true)) {
       using M = Vec<scalar::Moderate<typename V::Scalar>>;
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
         const auto operand = [&](int which) { return operands[which][i].template as<M>(); };
         results[i] =
-            scalar::evaluate<kPass, M>(__builtin_bit_cast(Unguarded, op), operand).template as<V>();
+            scalar::evaluate<kPass, M>(__builtin_bit_cast(Unguarded, op), operand, tolerance)
+                .template as<V>();
       }
       return;
     }
   }
 #pragma unroll
   for (int i = 0; i < kWidth; ++i) {
-    results[i] = scalar::evaluate<kPass, V>(op, [&](int which) { return operands[which][i]; });
+    results[i] =
+        scalar::evaluate<kPass, V>(op, [&](int which) { return operands[which][i]; }, tolerance);
   }
 }
 
@@ -33,25 +36,27 @@ NL_DEVICE void evaluate_pack(const Op& op, const V (&operands)[2][kWidth], V (&r
 // ready made, so that no thread works on the parameters.
 template <class Op, Pass kPass, int kOperands, class S, class Unguarded>
 __global__ void __launch_bounds__(kThreads, sizeof(S) == 8 ? 2 : 4)
-    dense_pass(const Op op, const DenseRun run, const Compute<S> flush_below) {
+    dense_pass(const Op op, const DenseRun run, const Compute<S> flush_below,
+               const Tolerance<Compute<S>> tolerance) {
   using V = Vec<Compute<S>>;
+  constexpr int kInputs = kOperands > 2 ? kOperands : 2;
   const int64_t first = first_item(kDensePacks);
   const auto address = [&](const DenseArray& array, int64_t at) {
     return array.data + at * kPackBytes + run.row_packs.quotient(uint32_t(at)) * array.gap;
   };
-  Pack<S> packs[kDensePacks][2] = {};
+  Pack<S> packs[kDensePacks][kInputs] = {};
 #pragma unroll
   for (int turn = 0; turn < kDensePacks; ++turn) {
     const int64_t at = first + turn * kThreads;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
+    for (int i = 0; i < kInputs; ++i) {
       if (i >= kOperands || at >= run.packs || (kOperands > 1 && run.is_repeated[i])) continue;
       packs[turn][i] = Pack<S>::load(address(run.inputs[i], at));
     }
   }
-  if (kOperands > 1 && (run.is_repeated[0] || run.is_repeated[1])) {
+  if (kOperands > 1 && (run.is_repeated[0] || run.is_repeated[1] || run.is_repeated[kInputs - 1])) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
+    for (int i = 0; i < kInputs; ++i) {
       if (!run.is_repeated[i]) continue;
       const auto filled = Pack<S>::filled_with(*reinterpret_cast<const S*>(run.inputs[i].data));
       for (auto& of_turn : packs) of_turn[i] = filled;
@@ -61,10 +66,10 @@ __global__ void __launch_bounds__(kThreads, sizeof(S) == 8 ? 2 : 4)
   for (int turn = 0; turn < kDensePacks; ++turn) {
     const int64_t at = first + turn * kThreads;
     if (at >= run.packs) return;
-    V operands[2][kPackWidth<S>], results[kPackWidth<S>];
-    packs[turn][0].unpack(operands[0]);
-    packs[turn][1].unpack(operands[1]);
-    evaluate_pack<Unguarded, kPass>(op, operands, results);
+    V operands[kInputs][kPackWidth<S>], results[kPackWidth<S>];
+#pragma unroll
+    for (int i = 0; i < kInputs; ++i) packs[turn][i].unpack(operands[i]);
+    evaluate_pack<Unguarded, kPass>(op, operands, tolerance, results);
     if (flush_below != 0) {
 #pragma unroll
       for (V& result : results) result = scalar::flushed(result, V::of(flush_below));
@@ -78,16 +83,16 @@ bool launch_dense(const Queue& queue, const Kernel& kernel, const DenseRun& run)
   const Params& params = kernel.op.params;
   bool has_kernel = false;
   with_op<Vec<Compute<S>>>(kernel.op.index, kernel.pass, [&]<class C>(C) {
-    if constexpr (operand_count(C::pass) < 3) {
+    if constexpr (has_dense(C::pass)) {
       using Op = typename C::template For<S>;
       has_kernel = std::is_same_v<Op, typename C::Op> || C::is_coarse_for(DType::float16, params);
       if (!has_kernel) return;
-      constexpr bool kSkipsGuards = std::is_same_v<S, float> && !is_from_y(C::pass) &&
-                                    requires(Op op, Vec<float> x) { op.moderate(x); };
+      constexpr bool kSkipsGuards =
+          std::is_same_v<S, float> && scalar::kMayBeModerate<C::pass, Op, Vec<float>>;
       using Unguarded = std::conditional_t<kSkipsGuards, typename C::Unguarded, void>;
       queue.launch(dense_pass<Op, C::pass, C::operands, S, Unguarded>,
                    grid_for(run.packs, kDensePacks), scalar::make_op<Op>(params), run,
-                   Compute<S>(params.flush_below));
+                   Compute<S>(params.flush_below), Tolerance<Compute<S>>::of(params.y_type));
     }
   });
   return has_kernel;

@@ -1,5 +1,6 @@
 """Arrays to and from DLPack, with its rules for streams."""
 
+import contextlib
 import importlib
 import sys
 from typing import Any
@@ -54,10 +55,14 @@ def imported(function: str, source: Any, stream: int | None = None) -> Array:
         )
     on_gpu = device_type in (_CUDA, _MANAGED)
     options = {"stream": stream or LEGACY_STREAM} if on_gpu else {}
-    try:
-        capsule = source.__dlpack__(max_version=(1, 0), **options)
-    except TypeError:  # The protocol's way to find a producer from before version 1.
-        capsule = source.__dlpack__(**options)
+    # PyTorch exports a tensor only while its GPU is the current one.
+    torch: Any = sys.modules.get("torch")
+    is_torchs = on_gpu and torch and isinstance(source, torch.Tensor)
+    with torch.cuda.device_of(source) if is_torchs else contextlib.nullcontext():
+        try:
+            capsule = source.__dlpack__(max_version=(1, 0), **options)
+        except TypeError:  # The protocol's way to find a producer from before version 1.
+            capsule = source.__dlpack__(**options)
     owner, address, (_, index), dl_type, shape, steps, writable = _core.from_capsule(capsule)
     dtype = _dtype(function, *dl_type)
     steps = dense_strides(shape, 1, range(len(shape))) if steps is None else steps

@@ -123,7 +123,8 @@ class Op(_Settings, ABC):
         """Values to save too, which `gradients` takes in the place of a saved OUT.
 
         They give a more accurate gradient, and must be all that `run` takes. An adapter falls back
-        on OUT once one of them has been overwritten.
+        on OUT once one of them has been overwritten. If it cannot know, it gives both, for a
+        gradient that will not be differentiated in them.
         """
         return ()
 

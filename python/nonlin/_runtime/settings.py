@@ -3,15 +3,14 @@
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, SupportsIndex
+from typing import SupportsIndex
 
 from nonlin import _core
 from nonlin._runtime.arguments import integer
 from nonlin._runtime.cpus import usable_cpus
 
-#: In bytes, for the cache of results in C++ and for each of `caches`, which adapters add to.
+#: In bytes, for the cache of results in C++ and that of PyTorch's storages together.
 cache_limit = 256 << 20
-caches: list[dict[int, Any]] = []
 #: What else empty_cache() calls.
 releases: list[Callable[[], None]] = []
 
@@ -29,8 +28,6 @@ def get_num_threads() -> int:
 def empty_cache() -> None:
     """Give back to the system the freed results that are kept for reuse."""
     _core.empty_cache()
-    for cache in caches:
-        cache.clear()
     for release in releases:
         release()
     if cuda := sys.modules.get("nonlin._cuda"):

@@ -1,6 +1,5 @@
 """The functions of torch.nn.functional that nonlin has, with their arguments and defaults."""
 
-import math
 import sys
 import warnings
 
@@ -10,11 +9,13 @@ from torch.nn import functional
 
 import nonlin as nl
 from nonlin._interop.torch import private
+from nonlin._ops.activations.activation import Activation
+from nonlin._ops.activations.declaration import DECLARATIONS, Declaration
+from nonlin._ops.elementwise import Recipe
 from nonlin._ops.op import Flush
 from nonlin._ops.plans import planned
 from nonlin._ops.softmax import Softmax
 from nonlin._runtime.arguments import choice, integer
-from nonlin.torch import _autocast
 from nonlin.torch._fallback import mirrors
 from nonlin.torch._shortcut import activate
 
@@ -28,10 +29,18 @@ __all__ = [
 
 #: PyTorch's default. It is there to prevent an overflow, which our softplus does not have.
 _SOFTPLUS_THRESHOLD = 20.0
-#: Rounded up, as float32 rounds it, so that hardsigmoid is flat from -3 and 3 on.
-_SIXTH = math.nextafter(1 / 6, 1)
 _WIDE = {torch.float32, torch.float64}
 _GATED = ("gelu", "gelu_tanh", "swish", "mish")
+
+
+def torch_hardsigmoid() -> Recipe:
+    """clip(x + 3, 0, 6) / 6. nl.hard_sigmoid would round the sixth first."""
+    return Recipe("sixth_of_relu6")
+
+
+# Saved programs hold that name.
+DECLARATIONS["torch_hardsigmoid"] = Declaration(torch_hardsigmoid, "y", True)
+_ACTIVATIONS = {**nl.ACTIVATIONS, "hardsigmoid": Activation(DECLARATIONS["torch_hardsigmoid"])}
 
 
 def _floating(function: str, input: Tensor, name: str = "input") -> Tensor:
@@ -48,7 +57,7 @@ def _apply(name: str, input: Tensor, inplace: bool = False, **params: float) -> 
     """It takes the activation by name, which the compiler can put into a graph."""
     # Other values keep their subnormals, since people take their logarithm.
     flush: Flush = "all" if name in _GATED else "gradients"
-    return activate(nl.ACTIVATIONS[name], _floating(name, input), params, flush, inplace)
+    return activate(_ACTIVATIONS[name], _floating(name, input), params, flush, inplace)
 
 
 @mirrors(functional.relu)
@@ -77,7 +86,7 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
     return _apply("leaky_relu", input, inplace, alpha=negative_slope)
 
 
-@mirrors(functional.threshold)
+@mirrors(functional.threshold, lambda x: (0, 0))
 def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
     """x if x > threshold, else value."""
     if value == 0:
@@ -146,8 +155,11 @@ def logsigmoid(input: Tensor) -> Tensor:
 
 @mirrors(functional.hardsigmoid)
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
-    """clip(x / 6 + 1 / 2, 0, 1)."""
-    return _apply("hard_sigmoid", input, inplace, slope=_SIXTH)
+    """clip(x + 3, 0, 6) / 6."""
+    if inplace and _floating("hardsigmoid", input).requires_grad and torch.is_grad_enabled():
+        # The result rounds to 1 just before the flat part, so the backward needs the input.
+        return input.copy_(_apply("hardsigmoid", input.clone()))
+    return _apply("hardsigmoid", input, inplace)
 
 
 @mirrors(functional.tanh)
@@ -165,7 +177,7 @@ def softsign(input: Tensor) -> Tensor:
 @mirrors(functional.softplus)
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = _SOFTPLUS_THRESHOLD) -> Tensor:
     """log(1 + exp(beta * x)) / beta. With a threshold below 20, x where beta * x is above it."""
-    x = _autocast.widened(_floating("softplus", input), on=("cuda",))
+    x = _floating("softplus", input)
     if isinstance(beta, (int, float, torch.SymInt, torch.SymFloat)) and beta < 0:
         y = -_apply("softplus", -x, beta=-beta)
     else:
@@ -193,19 +205,19 @@ def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     return _apply("softshrink", input, threshold=lambd)
 
 
-@mirrors(functional.relu_)
+@mirrors(functional.relu_, None)
 def relu_(input: Tensor) -> Tensor:
     """relu, in place."""
     return relu(input, True)
 
 
-@mirrors(functional.hardtanh_)
+@mirrors(functional.hardtanh_, None)
 def hardtanh_(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
     """hardtanh, in place."""
     return hardtanh(input, min_val, max_val, True)
 
 
-@mirrors(functional.leaky_relu_)
+@mirrors(functional.leaky_relu_, None)
 def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
     """leaky_relu, in place."""
     return leaky_relu(input, negative_slope, True)
@@ -214,31 +226,31 @@ def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
 _threshold = threshold
 
 
-@mirrors(torch.threshold_)
+@mirrors(torch.threshold_, None)
 def threshold_(input: Tensor, threshold: float, value: float) -> Tensor:
     """threshold, in place."""
     return _threshold(input, threshold, value, True)
 
 
-@mirrors(functional.elu_)
+@mirrors(functional.elu_, None)
 def elu_(input: Tensor, alpha: float = 1.0) -> Tensor:
     """elu, in place."""
     return elu(input, alpha, True)
 
 
-@mirrors(functional.celu_)
+@mirrors(functional.celu_, None)
 def celu_(input: Tensor, alpha: float = 1.0) -> Tensor:
     """celu, in place."""
     return celu(input, alpha, True)
 
 
-@mirrors(functional.selu_)
+@mirrors(functional.selu_, None)
 def selu_(input: Tensor) -> Tensor:
     """selu, in place."""
     return selu(input, True)
 
 
-@mirrors(functional.softmax)
+@mirrors(functional.softmax, lambda x: (0,))
 def softmax(
     input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -246,7 +258,7 @@ def softmax(
     return _along_rows(nl.softmax, input, dim, _stacklevel, dtype)
 
 
-@mirrors(functional.softmin)
+@mirrors(functional.softmin, lambda x: (0,))
 def softmin(
     input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -254,7 +266,7 @@ def softmin(
     return _along_rows(nl.softmax, input, dim, _stacklevel, dtype, -1.0)
 
 
-@mirrors(functional.log_softmax)
+@mirrors(functional.log_softmax, lambda x: (0,))
 def log_softmax(
     input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -281,10 +293,10 @@ def _along_rows(
             stacklevel=stacklevel + 1,
         )
         dim = 0 if x.ndim in (0, 1, 3) else 1
-    return layer(_autocast.widened(x, on=("cuda",)) if dtype is None else x, dim, scale=scale)
+    return layer(x, dim, scale=scale)
 
 
-@mirrors(functional.cross_entropy)
+@mirrors(functional.cross_entropy, lambda x: (x,))
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -296,7 +308,7 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """Of logits with the classes on axis 1, or on the only axis, and labels or probabilities."""
-    logits = _autocast.widened(_floating("cross_entropy", input), on=("cpu", "cuda"))
+    logits = _floating("cross_entropy", input)
     if size_average is not None or reduce is not None:
         reduction = private.legacy_reduction(size_average, reduce)
     return nl.cross_entropy(  # type: ignore[call-overload]
@@ -310,7 +322,7 @@ def cross_entropy(
     )
 
 
-@mirrors(functional.local_response_norm)
+@mirrors(functional.local_response_norm, lambda x: (1,))
 def local_response_norm(
     input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Tensor:
@@ -318,13 +330,11 @@ def local_response_norm(
     function = "local_response_norm"
     if _floating(function, input).ndim < 3:
         raise ValueError(f"{function}: input has {input.ndim} axes; expected 3 or more")
-    # PyTorch's is made of other operators: pow widens on a GPU, and avg_pool3d on the CPU.
-    x = _autocast.widened(input, on=("cuda",) if input.ndim == 3 else ("cpu", "cuda"))
     before = integer(function, "size", size, 1, sys.maxsize) // 2
-    return nl.lrn(x, size, alpha, beta, k, pad_before=before)
+    return nl.lrn(input, size, alpha, beta, k, pad_before=before)
 
 
-@mirrors(functional.bilinear)
+@mirrors(functional.bilinear, lambda x: (x, x.new_empty(2, 2, 2)))
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """y[..., k] = input1[..., :] @ weight[k] @ input2[..., :] + bias[k]."""
     for name, tensor in (("input1", input1), ("input2", input2), ("weight", weight)):

@@ -11,7 +11,6 @@ from nonlin._array.axes import checked_axis
 from nonlin._interop.torch import private
 from nonlin._ops.dispatch import apply
 from nonlin._ops.two_array_ops import Forward
-from nonlin.torch import _autocast
 from nonlin.torch._fallback import mirrors
 from nonlin.torch._functions import _floating, cross_entropy
 
@@ -25,10 +24,10 @@ __all__ = [
 ]
 
 
-@mirrors(functional.prelu)
+@mirrors(functional.prelu, lambda x: (x.new_empty(1),))
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """x if x >= 0, else weight * x, with one weight or one for each channel on axis 1."""
-    x, slope = _autocast.narrowed(_floating("prelu", input), _floating("prelu", weight, "weight"))
+    x, slope = _floating("prelu", input), _floating("prelu", weight, "weight")
     channels = x.shape[1] if x.ndim > 1 else 1
     if slope.ndim > 1 or slope.numel() not in (1, channels):
         raise ValueError(
@@ -50,7 +49,7 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
     return apply(op, {"gate": gate, "value": value})
 
 
-@mirrors(functional.layer_norm)
+@mirrors(functional.layer_norm, lambda x: ([2],))
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -59,13 +58,13 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axes."""
-    x = _autocast.widened(_floating("layer_norm", input), on=("cuda",))
+    x = _floating("layer_norm", input)
     axes = _last_axes("layer_norm", x, normalized_shape)
     # PyTorch's result is contiguous, and programs take views of it.
     return nl.layer_norm(x.contiguous(), weight, bias, eps=eps, axis=axes)
 
 
-@mirrors(functional.rms_norm)
+@mirrors(functional.rms_norm, lambda x: ([2],))
 def rms_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -73,7 +72,7 @@ def rms_norm(
     eps: float | None = None,
 ) -> Tensor:
     """x / sqrt(mean(x^2) + eps) * weight, over the last axes. By default eps is the type's."""
-    x = _autocast.widened(_floating("rms_norm", input), on=("cuda",))
+    x = _floating("rms_norm", input)
     if eps is None:
         eps = 2.0**-52 if x.dtype is torch.float64 else 2.0**-23
     # PyTorch's result is contiguous, unless the channels are last.
@@ -96,14 +95,14 @@ def _last_axes(function: str, x: Tensor, shape: Sequence[int]) -> tuple[int, ...
     return tuple(range(-len(shape), 0))
 
 
-@mirrors(torch.logsumexp)
+@mirrors(torch.logsumexp, lambda x: (0,))
 def logsumexp(
     input: Tensor, dim: int | Sequence[int], keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """log(sum(exp(x))) along `dim`, as torch.logsumexp."""
     if isinstance(input, Tensor) and not (input.is_floating_point() or input.is_complex()):
         input = input.to(torch.get_default_dtype())
-    x = _autocast.widened(_floating("logsumexp", input), on=("cuda",))
+    x = _floating("logsumexp", input)
     if out is not None:
         _floating("logsumexp", out, "out")
     # To PyTorch's reductions, no axis means all.
@@ -112,7 +111,7 @@ def logsumexp(
     return result if out is None else out.resize_(result.shape).copy_(result)
 
 
-@mirrors(functional.binary_cross_entropy_with_logits)
+@mirrors(functional.binary_cross_entropy_with_logits, lambda x: (x,))
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -126,7 +125,6 @@ def binary_cross_entropy_with_logits(
     logits = _floating("binary_cross_entropy_with_logits", input)
     if size_average is not None or reduce is not None:
         reduction = private.legacy_reduction(size_average, reduce)
-    logits = _autocast.widened(logits, on=("cpu", "cuda"))
     if isinstance(target, Tensor) and target.is_floating_point():
         logits = logits.to(torch.promote_types(logits.dtype, target.dtype))
     return nl.sigmoid_cross_entropy(  # type: ignore[call-overload]
@@ -141,7 +139,7 @@ def binary_cross_entropy_with_logits(
 if hasattr(functional, "linear_cross_entropy"):  # Older releases have nothing to mirror.
     __all__ += ["linear_cross_entropy"]
 
-    @mirrors(functional.linear_cross_entropy)
+    @mirrors(functional.linear_cross_entropy, None)
     def linear_cross_entropy(
         input: Tensor,
         linear_weight: Tensor,

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from nonlin._array.snapshots import may_change
-from nonlin._core import backend_choice, flush_choice, limit_threads
+from nonlin._core import Pass, backend_choice, flush_choice, limit_threads
+from nonlin._device.device import HOST
 from nonlin._interop.torch import memory, modes, preferred, private
 from nonlin._interop.torch.memory import array_of, new_like
 from nonlin._ops.activations.activation import Activation
@@ -86,6 +87,28 @@ def _backward(
     return dx
 
 
+@planned
+def _checked_backward(
+    dy: torch.Tensor,
+    y: torch.Tensor,
+    x: torch.Tensor,
+    activation: Activation,
+    params: Params,
+    flushes: bool,
+) -> torch.Tensor:
+    function, declaration = f"{activation.__name__}.backward", activation._declaration
+    is_direct = dy.is_cpu and _is_plain(dy) and _is_like(y, dy) and _is_like(x, dy)
+    if not is_direct or observed.get() is not None:
+        op = Backward(function, declaration, params)
+        return _run(apply, flushes, op, {"dy": dy, "y": y, "x": x})
+    arrays = array_of(function, "y", y), array_of(function, "dy", dy), array_of(function, "x", x)
+    dx, out = new_like(y, arrays[0])
+    kernel = declaration.recipe(function, out.dtype, params).kernel(Pass.first_checked)
+    link = kernel.flushing(out) if flushes else kernel, arrays
+    _run(HOST.backend(function).elementwise, flushes, [link], [out])
+    return dx
+
+
 def _run(function: Callable[..., Any], flushes: bool, /, *args: Any, **kwargs: Any) -> Any:
     limit, token = limit_threads(torch.get_num_threads()), flush_choice.set(flushes)
     try:
@@ -113,8 +136,10 @@ class NonlinActivation(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor, None]:
         (activation, params, flush), (saved, *x) = ctx.call, ctx.saved_tensors
         name = activation._declaration.saves
-        if x and ctx.watch.is_intact(
-            x[0], lambda: preferred.are_equal(_forward(x[0], *ctx.call), saved)
-        ):
-            name, saved = "x", preferred.to_use(x[0])
+        if x and torch.is_grad_enabled():
+            op = Forward(activation.__name__, activation._declaration, params, flush=flush)
+            used = preferred.to_use(op, {OUT: saved, "x": x[0]}, {"x": ctx.watch})
+            name, saved = ("x", used["x"]) if "x" in used else (name, saved)
+        elif x and not ctx.watch.has_seen_write(x[0]):
+            return _checked_backward(dy, saved, x[0], activation, params, bool(flush)), None
         return _backward(dy, name, saved, activation, params, bool(flush)), None

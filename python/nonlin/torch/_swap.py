@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nonlin.torch import _autocast, _modules, _replaced
 from nonlin.torch import _functions as F
+from nonlin.torch import _modules, _replaced
 from nonlin.torch._fallback import mirrors
 
 
@@ -37,7 +37,7 @@ def _squared_relu(input: Tensor) -> Tensor:
 
 @mirrors(_their_sqrt_softplus)
 def _sqrt_softplus(input: Tensor) -> Tensor:
-    return F._apply("sqrt_softplus", _autocast.widened(input, on=("cuda",)))
+    return F._apply("sqrt_softplus", input)
 
 
 #: The compiler takes these whole, as it does the public functions.

@@ -86,3 +86,50 @@ def test_the_copy_of_a_broadcast_array_is_small():
     x = nl.Tensor(np.ones((500, 500)), requires_grad=True)
     target = np.broadcast_to(np.full(500, 1 / 500), x.shape)
     assert peak_bytes(lambda: nl.cross_entropy(x, target)) < target.nbytes / 10
+
+
+#: Each takes a NumPy array, which the compiler turns into a tensor on the same memory.
+COMPILED = {
+    **{name: CASES[name] for name in ("labels", "probabilities", "bilinear")},
+    "mirror": (nt.cross_entropy, *CASES["labels"][1:]),
+    "slice": (
+        lambda x, a: nl.cross_entropy(x, a[1:]),
+        lambda x, a: loss(x, a[1:]),
+        lambda: np.arange(3),
+    ),
+    "computed": (
+        lambda x, a: nl.cross_entropy(x, a + 1),
+        lambda x, a: loss(x, a + 1),
+        lambda: np.array([1, 0]),
+    ),
+    "mask": (
+        lambda x, a: nl.logsumexp(x, 1, where=a),
+        lambda x, a: x[:, a.copy()].logsumexp(1),
+        lambda: np.array([True, False, True]),
+    ),
+}
+
+
+@pytest.mark.filterwarnings(r"ignore:`torch\.jit\.\w+` is (deprecated|not supported)")
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        *((name, "aot_eager") for name in COMPILED),
+        pytest.param("labels", "inductor", marks=pytest.mark.heavy),
+    ],
+)
+def test_so_is_that_of_a_compiled_forward(name, backend):
+    ours, theirs, make = COMPILED[name]
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x, a: ours(x, a), fullgraph=True, backend=backend)
+    for _ in range(2):
+        assert_allclose(torch_gradient(compiled, make()), torch_gradient(theirs, make()))
+
+
+def test_compiled_code_does_not_copy_a_tensor():
+    saved, target = [], torch.eye(3, dtype=torch.float64)[1:]
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *a: nl.cross_entropy(*a), backend="aot_eager")
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.data_ptr()), id):
+        compiled(torch.tensor(X, requires_grad=True), target)
+    assert target.data_ptr() in saved

@@ -2,13 +2,20 @@
 
 import math
 
+import gpu
 import nonlin as nl
 import nonlin.torch as nt
 import numpy as np
 import pytest
 import torch
+from nonlin import _core
+from nonlin._ops.activations.ops import Backward
+from nonlin._ops.dispatch import apply
+from torch.autograd import forward_ad
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
+from torch_support import normal
 
 pytestmark = pytest.mark.filterwarnings(
     r"ignore:`torch\.jit\.\w+` is (deprecated|not supported)",
@@ -106,6 +113,7 @@ def test_the_tail_of_the_second_derivative(tanh):
         lambda h: nt.elu_(h.neg_()),
         lambda h: h.detach().numpy().fill(9),
         lambda h: h.untyped_storage().resize_(0),
+        lambda h: h.data.neg_(),
     ],
 )
 def test_torch_falls_back_on_the_result(tanh, overwrite):
@@ -115,6 +123,137 @@ def test_torch_falls_back_on_the_result(tanh, overwrite):
     overwrite(h)
     first = slope(y, x, create_graph=True)
     assert (first.item(), slope(first, x).item()) == close((SLOPE, -2 * math.tanh(0.5) * SLOPE))
+
+
+#: Each function that saturates, and its formula.
+FORMULAS = {
+    "tanh": (nl.tanh, torch.tanh),
+    "nt.tanh": (nt.tanh, torch.tanh),
+    "sigmoid": (nl.sigmoid, torch.sigmoid),
+    "nt.sigmoid": (nt.sigmoid, torch.sigmoid),
+    "exp": (nl.exp, torch.exp),
+    "soft_relu": (nl.soft_relu.with_params(threshold=2), lambda x: F.softplus(x.clamp(-2, 2))),
+    "hard_sigmoid": (nl.hard_sigmoid, lambda x: (0.2 * x + 0.5).clamp(0, 1)),
+    "nt.hardsigmoid": (nt.hardsigmoid, lambda x: (x / 6 + 0.5).clamp(0, 1)),
+}
+TYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+every_formula = pytest.mark.parametrize(("function", "formula"), FORMULAS.values(), ids=FORMULAS)
+
+
+@every_formula
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+def test_a_write_that_no_version_counts(function, formula, dtype):
+    points = torch.tensor([-4, -2.25, -1, 0.25, 1.5, 2.25, 4], dtype=torch.float64)
+    others = torch.tensor([-0.01, 0.01, 1, 50, -math.inf, math.nan], dtype=dtype)
+    expected = slope(formula(points.requires_grad_()), points)
+    # The small call comes so often that it gets a plan.
+    for repeats in (10_000, *[6] * (2 + _core.CALLS_BEFORE_PLANNING)):
+        x = points.detach().repeat(repeats).to(dtype).requires_grad_()
+        y = function(x)
+        x.data[6:] = others.repeat(x.numel() // 6 + 1)[: x.numel() - 6]
+        tolerance = 16 * torch.finfo(dtype).eps if dtype.itemsize > 2 else torch.finfo(dtype).eps
+        found = slope(y, x).double().view(repeats, -1)
+        assert ((found - expected).abs() <= 2 * tolerance * expected.clamp_min(1)).all()
+
+
+@pytest.mark.filterwarnings("ignore:invalid value encountered in cast")  # Of signalling NaNs.
+@pytest.mark.parametrize("activation", [nl.tanh, nl.sigmoid, nl.exp, nl.soft_relu, nl.hard_sigmoid])
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+def test_the_check_gives_the_very_bits_of_the_backward_from_x_or_from_y(activation, dtype, kernels):
+    """For every 16-bit number, and in the wider types for more where y saturates."""
+    bits = torch.arange(-(1 << 15), 1 << 15).short()
+    x = bits.view(dtype if dtype.itemsize == 2 else torch.bfloat16).to(dtype)
+    if dtype.itemsize > 2:
+        x = torch.cat([x, normal((1 << 16,))[0].to(dtype) * 8, torch.linspace(-800, 800, 9999)])
+    x = nl.from_dlpack(x).numpy()
+    dy, op = np.full_like(x, 0.001), Backward("test", activation._declaration, {})
+    checked = apply(op, {"dy": dy, "x": x, "y": activation(x)})
+    np.testing.assert_array_equal(checked.astype(float), activation.backward(dy, x=x).astype(float))
+    overwritten = apply(op, {"dy": dy, "x": np.full_like(x, np.nan), "y": activation(x)})
+    from_y = activation.backward(dy, y=activation(x))
+    np.testing.assert_array_equal(overwritten.astype(float), from_y.astype(float))
+
+
+def fused_step(p):
+    p.grad = torch.ones_like(p)
+    torch.optim.AdamW([p], lr=1, fused=True).step()
+
+
+def eager(function, p):
+    y = function(p)
+    return lambda: slope(y, p)
+
+
+def with_a_graph(function, p):
+    y = function(p)
+    return lambda: slope(y, p, create_graph=True)
+
+
+def in_a_batch(function, p):
+    y = function(p)
+    return lambda: torch.autograd.grad(y, p, torch.ones(2, 1), is_grads_batched=True)[0][1]
+
+
+def by_vjp(function, p):
+    backward = torch.func.vjp(function, p)[1]
+    return lambda: backward(torch.ones(1))[0]
+
+
+def beside_a_tangent(function, p):
+    with forward_ad.dual_level():
+        y = forward_ad.unpack_dual(function(forward_ad.make_dual(p, torch.ones(1)))).primal
+    return lambda: slope(y, p)
+
+
+def on_the_tape(function, p):
+    x = nl.Tensor(p.detach(), requires_grad=True)
+    y = nl.tanh(x)
+    return lambda: nl.grad(y, x)[0]
+
+
+def exported(function, p):
+    module = type("Model", (torch.nn.Module,), {"forward": lambda _, x: function(x)})()
+    return eager(torch.export.export(module, (torch.ones(1),)).module(), p)
+
+
+def compiled(function, p):
+    torch.compiler.reset()
+    return eager(torch.compile(lambda x: function(x), fullgraph=True, backend="aot_eager"), p)
+
+
+@every_tanh
+@pytest.mark.parametrize(
+    "forward",
+    [eager, with_a_graph, in_a_batch, by_vjp, beside_a_tangent, on_the_tape, exported, compiled],
+)
+def test_a_parameter_changes_between_any_forward_and_its_backward(tanh, forward):
+    for overwrite in (lambda p: p.data.clamp_(-0.01, 0.01), fused_step):
+        backward = forward(tanh, p := leaf(2))
+        overwrite(p)
+        assert backward().item() == pytest.approx(0.070650825, rel=3e-6)
+
+
+@pytest.mark.gpu
+@every_tanh
+@pytest.mark.parametrize("backend", ["auto", "cudnn"])
+def test_a_write_that_no_version_counts_on_a_gpu(tanh, backend):
+    gpu.require(backend.replace("auto", "cuda"))
+    with gpu.torch_device() as device, nl.use_backend(backend):
+        for call in range(2 + _core.CALLS_BEFORE_PLANNING):
+            x = torch.full((64,), 2.0, device=device, requires_grad=True)
+            y = tanh(x)
+            x.data[::2] = 0
+            found = slope(y, x, create_graph=call == 0)
+            assert found.tolist() == pytest.approx([0.070650825] * 64, rel=1e-5)
+
+
+def test_the_mirrors_hardsigmoid_is_right_beside_its_kinks():
+    x = torch.tensor([-3, -3 + 2**-22, -2.999, 3 - 2**-22, 3], requires_grad=True)
+    expected = (x.detach().double() + 3) / 6
+    for inplace in (False, True):
+        y = nt.hardsigmoid(x * 1, inplace)
+        torch.testing.assert_close(y.double(), expected, rtol=2e-7, atol=0)
+        assert slope(y, x).tolist() == close([0, 1 / 6, 1 / 6, 1 / 6, 0])
 
 
 @every_tanh

@@ -94,6 +94,35 @@ def test_other_arguments_may_be_anything():
     assert_same_bits(out, a)
 
 
+@pytest.mark.parametrize("name", CALLS)
+def test_empty_tensors_whose_address_is_null_after_others(name):
+    function, shapes = CALLS[name]
+    for length in {length for shape in shapes for length in shape}:
+        function(*normal(*shapes))
+        tensors = normal(*([n * (n != length) for n in shape] for shape in shapes))
+        try:
+            expected = function(*map(as_numpy, tensors))
+        except ValueError:  # Its labels or its mask no longer fit.
+            with pytest.raises(ValueError, match="expected"):
+                function(*tensors)
+        else:
+            for result, array in zip(function(*tensors), expected, strict=True):
+                assert result.shape == np.shape(array)
+                np.testing.assert_allclose(result, array, rtol=1e-12)
+
+
+@pytest.mark.heavy
+def test_an_empty_loss_leaves_the_heap_whole(python):
+    code = """
+import torch, nonlin as nl
+for reduction in ("mean", "sum"):
+    for x in (torch.ones(8, 3), torch.ones(0, 3)):
+        loss, dx = nl.sigmoid_cross_entropy.value_and_grad(x, x * 0, reduction=reduction)
+    print(loss.item(), *dx.shape, nl.relu(torch.ones(100_000)).sum().item())
+"""
+    assert python(code).splitlines() == ["nan 0 3 100000.0", "0.0 0 3 100000.0"]
+
+
 class Tagged(torch.Tensor):
     pass
 

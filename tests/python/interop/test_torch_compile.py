@@ -153,6 +153,20 @@ def test_compiled_under_autocast():
         assert_compiles_alike(compiled, model, x)
 
 
+@pytest.mark.parametrize("library", [nt, nl])
+def test_compiled_code_notices_that_it_is_given_another_function(library):
+    (x,) = normal((2, 3))
+    compiled = torch.compile(lambda f, x: f(x), fullgraph=True, backend="aot_eager")
+    for function in (library.relu, library.gelu, library.tanh):
+        assert torch.equal(compiled(function, x), function(x))
+
+
+def test_a_mirrored_function_compiled_alone_follows_autocast():
+    compiled = torch.compile(nt.cross_entropy, fullgraph=True, backend="aot_eager")
+    with torch.autocast("cpu"):
+        assert compiled(torch.ones(2, 3).bfloat16(), torch.tensor([0, 2])).dtype is torch.float32
+
+
 def test_other_defaults_compile_once_allowed():
     activation = torch.compiler.allow_in_graph(nl.leaky_relu.with_params(alpha=0.3))
     compiled = torch.compile(lambda x: activation(x), fullgraph=True, backend="aot_eager")

@@ -9,6 +9,8 @@ import nonlin.torch as nt
 import numpy as np
 import pytest
 import torch
+from nonlin import _core
+from nonlin._interop.torch import memory
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.autograd import gradcheck, gradgradcheck
@@ -72,6 +74,10 @@ in_place_cases = pytest.mark.parametrize(
     ("name", "module", "shapes", "options"),
     [case for case in CASES if "inplace" in inspect.signature(getattr(nt, case[0])).parameters],
 )
+
+
+class Unplanned(torch.Tensor):
+    pass
 
 
 def with_gradients(function, tensors):
@@ -247,6 +253,23 @@ def test_autocast_gives_pytorchs_types(name, module, shapes, options, device):
             assert (ours.dtype, ours.device) == (theirs.dtype, theirs.device)
 
 
+@pytest.mark.heavy
+@needs_torch("2.7", "has register_autocast")
+def test_autocasts_rules_are_those_of_the_installed_pytorch(python):
+    """In this one, silu widens and rms_norm narrows."""
+    code = """
+import torch, nonlin.torch as nt
+torch.library.register_autocast("aten::silu", "cpu", torch.float32)
+torch.library.register_autocast("aten::rms_norm", "cpu", torch.bfloat16)
+x = torch.ones(2, 3)
+with torch.autocast("cpu"):
+    for f in (nt, torch.nn.functional):
+        results = f.silu(x.bfloat16()), f.silu(x.bfloat16(), True), f.rms_norm(x, [3], x[0])
+        print(*(y.dtype for y in results))
+"""
+    assert python(code).split() == ["torch.float32", "torch.bfloat16", "torch.bfloat16"] * 2
+
+
 def test_training_under_autocast():
     def gradient(library):
         x, weight = (tensor.float() for tensor in normal((3, 5), (4, 5)))
@@ -368,6 +391,26 @@ def test_what_only_pytorch_takes_goes_to_it_unless_a_backend_is_named(call):
     assert torch.equal(call(nt, *normal((3, 4))), call(F, *normal((3, 4))))
     with nl.use_backend("cpu"), pytest.raises((TypeError, ValueError)):
         call(nt, *normal((3, 4)))
+
+
+@cases
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda *_: len(0),
+        lambda *_: np.ones(2) + np.ones(3),
+        lambda *_: _core.Kernel("missing", (), _core.Pass.forward),
+    ],
+    ids=["TypeError", "NumPy's ValueError", "the extension's ValueError"],
+)
+def test_a_fault_of_nonlins_is_not_hidden(name, module, shapes, options, fault, monkeypatch):
+    if options.get("value"):
+        pytest.skip("no kernel of nonlin's is involved")
+    monkeypatch.setattr(memory, "array_at", fault)
+    # No plan has this type, which would skip the fault.
+    tensors = [tensor.as_subclass(Unplanned) for tensor in spread(shapes)]
+    with pytest.raises((TypeError, ValueError), match=r"has no len|broadcast|no kernel named"):
+        getattr(nt, name)(*tensors, **options)
 
 
 def test_a_pickle_has_only_public_names():

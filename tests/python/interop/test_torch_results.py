@@ -16,8 +16,9 @@ needs_reuse = pytest.mark.skipif(
 
 
 @pytest.fixture(autouse=True)
-def _empty_cache():
+def _only_a_common_size_is_known():
     nl.empty_cache()
+    nt.relu(torch.ones(LARGE))
 
 
 def assert_can_grow(y):
@@ -91,6 +92,31 @@ def test_a_storage_that_was_changed_is_not_reused(change):
     assert (storage.is_shared(), storage.resizable(), storage.nbytes()) == (False, True, x.nbytes)
 
 
+def held_after(sizes, use=lambda y: y):
+    """The sizes of the results whose memory is still there."""
+    storages = [StorageWeakRef(use(nt.relu(torch.ones(n))).untyped_storage()) for n in sizes]
+    return {n for n, storage in zip(sizes, storages, strict=True) if not storage.expired()}
+
+
+@needs_reuse
+def test_only_sizes_that_are_being_reused_are_held():
+    a, b, *others = range(LARGE + 1, LARGE + 12)
+    assert held_after(others) == set()
+    assert held_after([a, b] * 3) == {a, b}
+    assert held_after([a, b, *[LARGE - 1] * 3, *[LARGE - 2] * 3]) == {LARGE - 2}
+
+
+def test_what_goes_to_another_process_is_let_go():
+    """As by a data loader's worker, which has several batches under way."""
+    x, storages = torch.ones(LARGE), []
+    for _ in range(3):
+        batches = [nt.relu(x).share_memory_() for _ in range(4)]
+        storages += [StorageWeakRef(batch.untyped_storage()) for batch in batches]
+    del batches
+    assert sum(not storage.expired() for storage in storages) <= 1
+    assert held_after(range(LARGE + 20, LARGE + 30), torch.Tensor.share_memory_) == set()
+
+
 def test_threads_get_storages_of_their_own():
     def is_right(value):
         x = torch.full((LARGE,), float(value))
@@ -102,17 +128,20 @@ def test_threads_get_storages_of_their_own():
 
 @needs_reuse
 @pytest.mark.heavy
-@pytest.mark.parametrize(("setting", "kept"), [("0", 0), ("9", 2)])
-def test_the_cache_keeps_to_its_limit(python, setting, kept):
+@pytest.mark.parametrize(("setting", "kept"), [("0", "0 0, 0 0, 0 0,"), ("9", "8 0, 0 8, 8 0,")])
+def test_the_two_caches_keep_to_one_limit_and_give_way(python, setting, kept):
     code = """
-import torch, nonlin as nl
+import numpy, torch, nonlin as nl
 from torch.multiprocessing.reductions import StorageWeakRef
-results = [nl.relu(torch.ones(1 << 20)) for _ in range(5)]
-storages = [StorageWeakRef(y.untyped_storage()) for y in results]
-del results
-print(sum(not storage.expired() for storage in storages))
+storages = set()
+for library in (torch, numpy, torch):
+    for _ in range(3):
+        results = [nl.relu(library.ones(1 << 20, dtype=library.float32)) for _ in range(5)]
+        storages |= {StorageWeakRef(y.untyped_storage()) for y in results if library is torch}
+        del results
+    print(4 * sum(not s.expired() for s in storages), nl._core.cached_bytes() >> 20, end=", ")
 """
-    assert python(code, NONLIN_CACHE_MB=setting) == str(kept)
+    assert python(code, NONLIN_CACHE_MB=setting) == kept
 
 
 def test_a_result_that_cannot_be_allocated():

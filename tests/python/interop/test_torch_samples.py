@@ -3,6 +3,7 @@
 import copy
 import functools
 
+import nonlin as nl
 import nonlin.torch as nt
 import pytest
 import torch
@@ -50,9 +51,16 @@ def differences(pairs):
     found, count = [], 0
     for ours, theirs, args, kwargs in pairs:
         count += 1
+        # Under a backend's name nothing falls back, so nonlin has computed all the other results.
+        is_left_to_pytorch = any((kwargs.get(name) or 0) < 0 for name in ("lambd", "eps"))
+        if is_left_to_pytorch:
+            with nl.use_backend("cpu"), pytest.raises(ValueError, match="expected 0 or more"):
+                outcome(ours, args, kwargs)
         try:
-            assert_close(outcome(ours, args, kwargs), outcome(theirs, args, kwargs), equal_nan=True)
-        except AssertionError as error:
+            with nl.use_backend("auto" if is_left_to_pytorch else "cpu"):
+                result = outcome(ours, args, kwargs)
+            assert_close(result, outcome(theirs, args, kwargs), equal_nan=True)
+        except (AssertionError, TypeError, ValueError) as error:
             found.append((args, kwargs, str(error)))
     assert count
     return found

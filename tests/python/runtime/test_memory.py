@@ -30,6 +30,7 @@ def test_mixed_types_and_interleaved_views_need_no_copy():
 
 def test_a_freed_result_is_reused_and_a_live_one_is_not():
     x = normal(1 << 20)
+    nl.relu(x)
     nl.empty_cache()
     first = nl.relu(x)
     address, view = first.ctypes.data, first[10:]
@@ -54,7 +55,7 @@ def test_a_result_is_an_ordinary_array():
     assert _core.cached_bytes() == 0
 
 
-@pytest.mark.parametrize(("setting", "kept"), [("0", 0), ("9", 8), ("", 20)])
+@pytest.mark.parametrize(("setting", "kept"), [("0", 0), ("9", 8), ("", 16)])
 def test_the_cache_keeps_to_its_limit(python, setting, kept):
     code = """
 import numpy as np, nonlin as nl
@@ -63,6 +64,21 @@ del results
 print(nl._core.cached_bytes() >> 20)
 """
     assert python(code, NONLIN_CACHE_MB=setting) == str(kept)
+
+
+def test_the_cache_holds_only_what_is_being_reused(python):
+    code = """
+import numpy as np, nonlin as nl
+def run(*mebibytes):
+    for size in mebibytes:
+        nl.relu(np.ones(int(size * 2**18), "f"))
+    print(nl._core.cached_bytes() >> 20)
+run(1, 2, 3)
+run(4, 5, 4, 5, 4)
+run(6, 6)
+run(*[1 / 32] * 5000)
+"""
+    assert python(code).split() == ["0", "9", "6", "0"]
 
 
 def test_calls_leak_no_references():

@@ -132,6 +132,7 @@ def peak_bytes(call):
 
 def all_bytes(call):
     """peak_bytes, and the scratch, which is in the cache once the call is over."""
+    call()  # The cache keeps only the sizes that recur.
     nl.empty_cache()
     kept = []
     return peak_bytes(lambda: kept.append(call())) + _core.cached_bytes()

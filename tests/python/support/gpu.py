@@ -105,6 +105,7 @@ def torch_device():
     with (
         mock.patch.multiple(torch.Tensor, **pose),
         mock.patch.multiple(private, current_stream=lambda _: 77),
+        mock.patch.multiple(torch.cuda, is_current_stream_capturing=bool),
     ):
         yield "cpu"
 

@@ -52,6 +52,29 @@ def test_torch_shares_memory_both_ways(name):
     )
 
 
+@pytest.mark.gpu
+def test_a_tensor_of_torch_whose_gpu_is_not_the_current_one(monkeypatch):
+    """A stand-in with the rule of PyTorch's own __dlpack__, since that needs two GPUs."""
+    gpu.require("cuda")
+    memory, current = nl.Tensor([1.0, 2.0], device="cuda"), [1]
+
+    def exchange(index):
+        current.append(index)
+        return current.pop(0)
+
+    def export(self, **options):
+        if current != [0]:
+            raise BufferError("the tensor's GPU is not the current one")
+        return memory.__dlpack__(**options)
+
+    for name in ("_exchange_device", "_maybe_exchange_device"):
+        monkeypatch.setattr(torch.cuda, name, exchange)
+    pose = {"is_cuda": True, "get_device": (0).__int__, "__dlpack__": export}
+    kind = type("OnGpu", (torch.Tensor,), pose | {"__dlpack_device__": memory.__dlpack_device__})
+    assert nl.from_dlpack(torch.ones(2).as_subclass(kind)).numpy().tolist() == [1, 2]
+    assert current == [1]
+
+
 def test_jax_arrays_are_read_and_never_written():
     ours = nl.Tensor(jax.numpy.arange(3.0))
     with pytest.raises(ValueError, match="read-only"):

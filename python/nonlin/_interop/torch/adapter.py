@@ -79,13 +79,16 @@ def _new_results(op: Op, values: Values, needs_operator: bool) -> dict[str, Any]
 
 
 def _copies_to_save(op: Op, values: Values) -> Values:
-    """A compiled backward cannot fall back on the result, and the compiler may drop a clone."""
-    names = op.prefers() if torch.is_grad_enabled() else ()
-    return {
-        name: identity(values[name])
-        for name in names
-        if private.is_being_compiled(values[name]) and values[name].requires_grad
-    }
+    """A compiled backward cannot fall back on the result, and no version counts NumPy's writes."""
+    compiled = {n: v for n, v in values.items() if private.is_being_compiled(v)}
+    if not (torch.is_grad_enabled() and any(t.requires_grad for t in compiled.values())):
+        return {}
+    copies = {name: identity(compiled[name]) for name in op.prefers()}  # It may drop a clone.
+    to_save = _to_save(custom_op.specialized(op), values)
+    for name, tensor in compiled.items():
+        if name in to_save and not tensor.requires_grad and private.may_come_from_numpy(tensor):
+            copies[name] = torch.ops.nonlin.copy(tensor)
+    return copies
 
 
 def _write(op: Op, values: Values, outs: Values, needs_operator: bool) -> dict[str, Any]:

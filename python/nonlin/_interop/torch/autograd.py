@@ -2,7 +2,7 @@
 
 # mypy: disable-error-code="misc"
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -88,7 +88,7 @@ def gradients(ctx: Any, incoming: Sequence[torch.Tensor | None]) -> list[torch.T
         context = derivatives.settings_of(op, ctx.backend)
         saved = ctx.saved.values(ctx.saved_tensors)
         if ctx.watches:
-            saved = context.run(_best_of, op, saved, ctx.watches)
+            saved = context.run(preferred.to_use, op, saved, ctx.watches)
         of_formula = by_torch_func if private.is_under_torch_func() else by_autograd
         ahead, ctx.ahead = ctx.ahead, None
         # Those are constants, and have no room for a batch.
@@ -110,18 +110,6 @@ def _scaled(op: Op, gradient: torch.Tensor, dloss: torch.Tensor) -> torch.Tensor
     elif not dloss.is_cpu or dloss.item() != 1:
         gradient.mul_(dloss)
     return identity(gradient) if op.flush else gradient
-
-
-def _best_of(op: Op, saved: Values, watches: Mapping[str, preferred.Watch]) -> Values:
-    """The values that the op prefers if they are intact, and otherwise its result."""
-    values = {name: saved[name] for name in watches}
-
-    def gives_result() -> bool:
-        return preferred.are_equal(memory.run(op, values, {})[OUT], saved[OUT])
-
-    if not all(watch.is_intact(values[name], gives_result) for name, watch in watches.items()):
-        return {OUT: saved[OUT]}
-    return {name: preferred.to_use(value) for name, value in values.items()}
 
 
 class Nonlin(torch.autograd.Function):

@@ -136,3 +136,8 @@ for _key, _kernel in {
     _LIBRARY.impl("call", _kernel, _key)
 torch.library.register_fake("nonlin::call", _describe, lib=_LIBRARY)
 _OPERATOR = torch.ops.nonlin.call.default
+
+# A clone of a constant of any type, which the compiler can neither drop nor put off.
+_LIBRARY.define("copy(Tensor constant) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+_LIBRARY.impl("copy", torch.clone, "CompositeExplicitAutograd")
+torch.library.register_fake("nonlin::copy", lambda constant: constant.clone(), lib=_LIBRARY)

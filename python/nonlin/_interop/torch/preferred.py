@@ -1,10 +1,11 @@
 """The tensors of Op.prefers, which a backward uses only if they have not been overwritten."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 
 import torch
 
-from nonlin._interop.torch import modes, private
+from nonlin._interop.torch import memory, modes, private
+from nonlin._ops.op import OUT, Op, Values
 
 _NOTHING = torch.empty(0, device="cpu")
 
@@ -13,20 +14,18 @@ class Watch:
     """Follows the writes to a tensor, and keeps none of its memory, which a hook may offload."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._twin = None
-        if type(tensor) in modes.PLAIN_TYPES:  # Any other is saved as a copy.
+        self.is_copy = type(tensor) not in modes.PLAIN_TYPES
+        if not self.is_copy:
             self._twin, self._version = tensor.detach(), private.version_of(tensor)
             self._twin.data = _NOTHING  # It goes on sharing the version counter.
 
-    def is_intact(self, saved: torch.Tensor, gives_result: Callable[[], bool]) -> bool:
-        """`gives_result` runs the forward again, and compares."""
-        if self._twin is None:
-            return True
-        if private.version_of(self._twin) != self._version or type(saved) not in modes.PLAIN_TYPES:
-            return False
-        # A storage that NumPy can write to, which no version counts, is never resizable.
-        storage = saved.untyped_storage()
-        return bool(storage.nbytes()) if storage.resizable() else gives_result()
+    def has_seen_write(self, saved: torch.Tensor) -> bool:
+        """No version counts one through `.data`, NumPy or a fused optimizer."""
+        return not self.is_copy and (
+            private.version_of(self._twin) != self._version
+            or type(saved) not in modes.PLAIN_TYPES
+            or not saved.untyped_storage().nbytes()
+        )
 
 
 def to_save(tensor: torch.Tensor) -> torch.Tensor:
@@ -37,10 +36,21 @@ def to_save(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.clone()
 
 
-def to_use(saved: torch.Tensor) -> torch.Tensor:
-    """A second backward would not notice a write that comes after the first."""
-    return saved.clone() if torch.is_grad_enabled() else saved
-
-
-def are_equal(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return bool(torch.equal(a, b) or torch.allclose(a, b, 0, 0, equal_nan=True))
+def to_use(op: Op, saved: Values, watches: Mapping[str, Watch]) -> Values:
+    """What `op.gradients` should get of the saved result and the watched values."""
+    result, values = saved[OUT], {name: saved[name] for name in watches}
+    if any(watch.has_seen_write(values[name]) for name, watch in watches.items()):
+        return {OUT: result}
+    if all(watch.is_copy for watch in watches.values()):
+        return values
+    if not torch.is_grad_enabled():
+        return saved
+    # Autograd has to know which of the two the gradient depends on. A graph of CUDA's cannot wait
+    # for that answer.
+    if result.is_cuda and torch.cuda.is_current_stream_capturing():
+        return {OUT: result}
+    again = memory.run(op, values, {})[OUT]
+    if not (torch.equal(again, result) or torch.allclose(again, result, 0, 0, equal_nan=True)):
+        return {OUT: result}
+    # A second backward would not notice a write that comes after the first.
+    return {name: value.clone() for name, value in values.items()}

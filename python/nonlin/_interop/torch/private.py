@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
@@ -47,11 +48,21 @@ follow_reshaping = return_and_correct_aliasing
 map_only = torch.utils._pytree.tree_map_only
 #: The compiler looks at real tensors while its mode, which takes only stand-ins, is on.
 no_dispatch_modes = _disable_current_modes
+#: On any device. Asking for each would slow every small call.
+is_under_autocast = torch._C._is_any_autocast_enabled
+#: They show a result's type with no kernel run. Autocast leaves meta tensors alone.
+stand_in_tensors = FakeTensorMode
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
     """Whether it stands for another, as a transform's do even after that has ended."""
     return bool(_is_func_wrapper(tensor) or is_legacy_batch(tensor))
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """As a distributed tensor has. The compiler's stand-ins know our operator, and do not count."""
+    is_own = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return is_own and not isinstance(tensor, FakeTensor | FunctionalTensor)
 
 
 def legacy_vmap_level() -> int:
@@ -79,6 +90,25 @@ def use_count(storage: torch.UntypedStorage) -> int:
 def is_being_compiled(value: object) -> bool:
     """Whether the compiler is tracing its backward. is_compiling() also holds in an export."""
     return isinstance(value, FunctionalTensor)
+
+
+def may_come_from_numpy(tensor: torch.Tensor) -> bool:
+    """For one that is being compiled, which is all that we see of a NumPy array.
+
+    What is computed in a graph with such an input counts too, as the backward may compute it again.
+    """
+    context = torch._guards.TracingContext.try_get()
+    fake = torch._from_functional_tensor(tensor.elem)
+    if not (context and isinstance(fake, FakeTensor) and tensor.is_cpu):
+        return False
+    has_numpy = False
+    for real, described in context.tensor_to_context.items():
+        stand_in = fake.fake_mode.fake_tensor_converter._get_memo(real)
+        if isinstance(described.tensor_source, torch._dynamo.source.NumpyTensorSource):
+            has_numpy = True
+        elif stand_in is not None and is_alias(stand_in, fake):
+            return False
+    return has_numpy
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

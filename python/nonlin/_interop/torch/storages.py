@@ -1,16 +1,20 @@
 """New CPU tensors on PyTorch's own memory, which alone can be resized.
 
 PyTorch gives a large block back to the system, and the page faults of the next one cost more than
-most activations. So we keep the storages of large results, and reuse those that nobody holds.
+most activations. So we keep the storages of large results whose size recurs, and reuse those that
+nobody holds. Any new size says that the shapes have changed, and that the kept ones are of no use.
 """
 
+import collections
 import ctypes
 import mmap
+import os
 import sys
 from collections.abc import Sequence
 
 import torch
 
+from nonlin import _core
 from nonlin._interop.torch import private
 from nonlin._runtime import settings
 
@@ -54,7 +58,8 @@ class _Block:
 
 #: By id, the latest last. A thread takes one by popping it, which needs no lock.
 _blocks: dict[int, _Block] = {}
-settings.caches.append(_blocks)
+#: The latest sizes that differ. More of them would take lengths that vary for a cycle.
+_sizes: collections.deque[int] = collections.deque(maxlen=16)
 
 
 def empty(
@@ -63,11 +68,18 @@ def empty(
     """A dense tensor of `size` bytes."""
     if size < LARGE:
         return torch.empty_strided(shape, steps, dtype=dtype, device=_CPU)
-    block = _reused(size) or _new(size)
-    tensor = torch.empty(0, dtype=dtype, device=_CPU).set_(block.storage, 0, shape, steps)
-    if size <= settings.cache_limit and private.HAS_USE_COUNT:
+    if size not in _sizes:
+        _sizes.append(size)
+        _release()
+    elif size <= settings.cache_limit and private.HAS_USE_COUNT:
+        found = _reused(size)
+        block = found or _new(size)
+        tensor = torch.empty(0, dtype=dtype, device=_CPU).set_(block.storage, 0, shape, steps)
         _blocks[id(block)] = block
-    return tensor
+        if not found:
+            _give_way(0)
+        return tensor
+    return unkept(shape, steps, dtype, size)
 
 
 def unkept(
@@ -93,11 +105,32 @@ def _reused(size: int) -> _Block | None:
 
 
 def _new(size: int) -> _Block:
-    blocks = list(_blocks.values())
-    excess = size + sum(block.size for block in blocks) - settings.cache_limit
-    for block in blocks if size <= settings.cache_limit else ():
-        if excess <= 0:
+    # Such as those that a data loader's worker has moved to shared memory.
+    for block in list(_blocks.values()):
+        if not block.is_as_new():
+            _blocks.pop(id(block), None)
+    _give_way(size + _held() - settings.cache_limit)
+    return _Block(size)
+
+
+def _held() -> int:
+    return sum(block.size for block in list(_blocks.values()))
+
+
+def _give_way(size: int) -> None:
+    """Let go of so many bytes, the oldest first, and tell the cache in C++ what is left."""
+    for block in list(_blocks.values()):
+        if size <= 0:
             break
         _blocks.pop(id(block), None)
-        excess -= block.size
-    return _Block(size)
+        size -= block.size
+    _core.share_cache(_held(), _give_way)
+
+
+def _release() -> None:
+    _give_way(sys.maxsize)
+
+
+settings.releases.append(_release)
+# A child would have to copy each page that it reused.
+os.register_at_fork(after_in_child=_release)

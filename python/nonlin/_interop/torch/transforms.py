@@ -28,6 +28,10 @@ def run(op: Op, values: Values) -> Sequence[torch.Tensor]:
     }
     if any(map(_is_legacy_batch, values.values())):
         return _of_legacy_batch(op, values)
+    # A backward in here cannot look at a batch to see whether it has been overwritten.
+    for name in op.prefers() if torch.is_grad_enabled() else ():
+        if values[name].requires_grad or private.dual_level() >= 0:
+            values[name] = values[name].clone()
     call, tensors = autograd.split(op, values)
     results: Tensors = Transformed.apply(_Opaque(call), *tensors)
     return results

@@ -75,7 +75,7 @@ def _soft_relu_from_y(xp: Any, y: Any, threshold: float) -> Any:
 #: These have one that is constant on each piece.
 _CONSTANT = {
     "abs", "brelu", "hard_shrink", "hard_sigmoid", "hard_swish", "leaky_relu", "quadratic", "relu",
-    "relu6", "softshrink", "square", "squared_relu", "thresholded_relu",
+    "relu6", "sixth_of_relu6", "softshrink", "square", "squared_relu", "thresholded_relu",
 }  # fmt: skip
 
 _FROM_X: dict[str, Formula] = {

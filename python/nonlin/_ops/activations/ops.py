@@ -58,12 +58,15 @@ class Forward(Elementwise):
 
     def gradients(self, incoming: Values, saved: Values, need: Collection[str]) -> Values:
         op = Backward(f"{self.function}.backward", self.activation, self.params)
-        given = {"y": saved[OUT]} if OUT in saved else saved
+        given = {"y" if name == OUT else name: value for name, value in saved.items()}
         return {"x": apply(op, {"dy": incoming[OUT], **given})}
 
 
 class Backward(Elementwise):
-    """Takes dy, and x or y or neither."""
+    """Takes dy, and x or y or neither.
+
+    One that saturates also takes both, and then uses x for each element where that still gives y.
+    """
 
     stored_name = "activation_ops.Backward"
     keeps_zeros_of = "dy"
@@ -140,6 +143,9 @@ class _Derivatives:
 
     def first(self, out: object) -> Array:
         link, like = self._link(self._first, "dy"), self._like
+        if "x" in self._arrays and "y" in self._arrays:
+            inputs = tuple(self._arrays[name] for name in ("y", "dy", "x"))
+            link = self._recipe.kernel(Pass.first_checked), inputs
         return elementwise.run(
             self._device, self._function, *link, like, self._dtype, out, flush=self._flush
         )
