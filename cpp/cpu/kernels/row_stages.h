@@ -167,23 +167,23 @@ struct RowStages {
   };
 
   static void run(const Params& params, const RowTile<T>& tile) {
-    Op op = make_op<Op>(params);
     if constexpr (Info::reframes) {
       Frames<Function, T>::run(params, tile, [&](const RowTile<T>& chunk) NL_LAMBDA {
-        run_stages(RowStages{op}, chunk);
+        run_stages<RowStages>(params, chunk);
       });
     } else {
-      run_once(op, tile);
+      run_once(params, tile);
     }
   }
 
-  static NL_INLINE void run_once(const Op& op, const RowTile<T>& tile) {
+  static NL_INLINE void run_once(const Params& params, const RowTile<T>& tile) {
     // With no result to write, the rows are finished with one in each lane.
     const bool finishes_apart = tile.does_sums && !tile.out && tile.pitch % kStep == 0;
     RowTile<T> staged = tile;
     staged.does_result &= !finishes_apart;
-    run_stages(RowStages{op}, staged);
+    run_stages<RowStages>(params, staged);
     if constexpr (Info::has_value) {
+      Op op = make_op<Op>(params);
       for (int64_t row = 0; finishes_apart && tile.does_result && row < tile.rows; row += V::size) {
         Columns<T, false> sweep{tile, row, 0};
         publish(finish(op, sweep), sweep);
