@@ -7,7 +7,8 @@ option(NONLIN_TESTS "Build the C++ tests" OFF)
 option(NONLIN_PORTABLE512 "For the tests, add portable kernels with the width of AVX-512" OFF)
 option(NONLIN_SANITIZE "Check addresses and undefined behaviour, for the C++ tests" OFF)
 option(NONLIN_WERROR "Treat warnings as errors" OFF)
-set(NONLIN_ISAS "avx512,avx2,neon" CACHE STRING "The instruction sets to compile beside portable")
+set(NONLIN_ISAS all CACHE STRING
+  "The instruction sets to compile: all, usable (on this machine), best, or names with commas")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -18,7 +19,8 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 find_program(CCACHE ccache)
 if(CCACHE)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+  # Otherwise it would not keep what uses a precompiled header.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE})
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
 endif()
 
@@ -28,7 +30,8 @@ add_library(nonlin_options INTERFACE)
 target_include_directories(nonlin_options INTERFACE cpp)
 # The maths depends on which operations are fused, so it says so itself.
 target_compile_options(nonlin_options INTERFACE
-  -ffp-contract=off -fno-math-errno -Wall -Wextra $<$<BOOL:${NONLIN_WERROR}>:-Werror>)
+  -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-missing-braces
+  $<$<BOOL:${NONLIN_WERROR}>:-Werror>)
 if(NONLIN_SANITIZE)
   # The other checks would pin each of a kernel's vectors in memory, and take ten times as long to
   # compile. Everything but the kernels has them.
@@ -76,21 +79,31 @@ foreach(header IN LISTS row_headers)
   endforeach()
 endforeach()
 
-# Compiles the kernels for one instruction set. The other arguments are its compiler flags.
-function(nonlin_add_isa isa)
-  if(NOT "portable,portable512,${NONLIN_ISAS}" MATCHES ${isa})
+# Compiles the kernels for one instruction set, if it is wanted. `feature` is a macro that the
+# compiler defines on a processor that has the set. The other arguments are its compiler flags.
+include(CheckCXXSymbolExists)
+function(nonlin_add_isa isa feature)
+  set(is_wanted OFF)
+  if(NONLIN_ISAS STREQUAL usable OR (NONLIN_ISAS STREQUAL best AND NOT has_an_isa))
+    set(CMAKE_REQUIRED_FLAGS ${native_flag})
+    check_cxx_symbol_exists(${feature} "" NONLIN_RUNS_${isa})
+    set(is_wanted ${NONLIN_RUNS_${isa}})
+  endif()
+  if(NOT (is_wanted OR NONLIN_ISAS STREQUAL all OR ",${NONLIN_ISAS},portable512," MATCHES ",${isa},"))
     return()
   endif()
+  set(has_an_isa ON PARENT_SCOPE)
   string(TOUPPER ${isa} macro)
   add_library(nonlin_${isa} OBJECT
+    $<$<NOT:$<STREQUAL:${isa},portable512>>:cpp/cpu/kernels/elementwise.cpp>
     cpp/cpu/kernels/bilinear.cpp
     cpp/cpu/kernels/conversions.cpp
-    $<$<NOT:$<STREQUAL:${isa},portable512>>:cpp/cpu/kernels/elementwise.cpp>
     cpp/cpu/kernels/lrn.cpp
     cpp/cpu/kernels/products.cpp
     cpp/cpu/kernels/table.cpp
     cpp/cpu/kernels/transpose.cpp
     ${row_sources})
+  target_precompile_headers(nonlin_${isa} PRIVATE <ops/lookup.h> <math.h> <numbers> <tuple>)
   target_compile_definitions(nonlin_${isa} PRIVATE NL_TARGET_${macro})
   target_compile_options(nonlin_${isa} PRIVATE ${ARGN})
   target_link_libraries(nonlin_${isa} PRIVATE nonlin_options)
@@ -98,18 +111,24 @@ function(nonlin_add_isa isa)
   set_property(SOURCE cpp/cpu/runtime/isa.cpp APPEND PROPERTY COMPILE_DEFINITIONS NL_HAS_${macro})
 endfunction()
 
-nonlin_add_isa(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(native_flag -march=native)
   # Skylake decodes a loop anew each time if one of its jumps crosses a 32-byte boundary.
   set(aligned_jumps $<$<CXX_COMPILER_ID:GNU>:-Wa$<COMMA>-mbranches-within-32B-boundaries>)
+  nonlin_add_isa(avx512 __AVX512VL__
+    -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c ${aligned_jumps})
   # GCC's scheduler would shuffle the halves of cache lines, and Intel's cores store those slowly.
-  nonlin_add_isa(avx2 -mavx2 -mfma -mf16c $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns2> ${aligned_jumps})
-  nonlin_add_isa(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c ${aligned_jumps})
+  nonlin_add_isa(avx2 __AVX2__
+    -mavx2 -mfma -mf16c $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns2> ${aligned_jumps})
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  nonlin_add_isa(neon)
+  nonlin_add_isa(neon __ARM_NEON)
+endif()
+nonlin_add_isa(portable __cplusplus)
+if(NOT has_an_isa)
+  message(FATAL_ERROR "NONLIN_ISAS is ${NONLIN_ISAS}, which names no instruction set of this target")
 endif()
 if(NONLIN_PORTABLE512)
-  nonlin_add_isa(portable512 -O1 -Wno-psabi)
+  nonlin_add_isa(portable512 __cplusplus -O1 -Wno-psabi)
   target_include_directories(nonlin_portable512 BEFORE PRIVATE tests/cpp/portable512)
 endif()
 
@@ -118,22 +137,26 @@ if(SKBUILD)
   find_package(pybind11 CONFIG REQUIRED)
   pybind11_add_module(_core NO_EXTRAS
     cpp/bindings/call_key.cpp
+    cpp/bindings/calls.cpp
     cpp/bindings/dlpack.cpp
     cpp/bindings/elementwise.cpp
     cpp/bindings/graph.cpp
-    cpp/bindings/layers.cpp
     cpp/bindings/module.cpp
     cpp/bindings/numpy_arrays.cpp
     cpp/bindings/planned.cpp
     cpp/bindings/settings.cpp
     cpp/bindings/shortcuts.cpp)
-  target_compile_definitions(_core PRIVATE NL_VERSION="${SKBUILD_PROJECT_VERSION_FULL}")
+  # pybind11 takes longer to compile than all that uses it, so once is enough.
+  set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  set(blas_file libnonlin_blas${CMAKE_SHARED_LIBRARY_SUFFIX})
+  target_compile_definitions(_core PRIVATE
+    NL_VERSION="${SKBUILD_PROJECT_VERSION_FULL}" NL_BLAS_FILE="${blas_file}")
   target_link_libraries(_core PRIVATE nonlin_cpu Python::NumPy)
   install(TARGETS _core DESTINATION nonlin)
 
   # auditwheel would bundle this under another name, and PyTorch would then get a second pool of
   # threads that spins against ours.
-  if(OpenMP_gomp_LIBRARY)
+  if(LINUX AND OpenMP_gomp_LIBRARY)
     file(REAL_PATH ${OpenMP_gomp_LIBRARY} libgomp)
     install(FILES ${libgomp} DESTINATION nonlin RENAME libgomp.so.1)
     set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN)
@@ -147,7 +170,7 @@ print(*(f.locate() for f in m.files('scipy-openblas32')), sep=';', end='')"
     OUTPUT_VARIABLE openblas_files COMMAND_ERROR_IS_FATAL ANY)
   foreach(file IN LISTS openblas_files)
     if(file MATCHES "/libscipy_openblas[^/]*$")
-      install(FILES ${file} DESTINATION nonlin RENAME libnonlin_blas.so)
+      install(FILES ${file} DESTINATION nonlin RENAME ${blas_file})
     elseif(file MATCHES "/LICENSE.txt$")
       install(FILES ${file} DESTINATION ${SKBUILD_METADATA_DIR}/licenses RENAME OpenBLAS.txt)
     endif()

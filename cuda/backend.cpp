@@ -13,16 +13,9 @@ class CudaBackend final : public Backend {
   void elementwise(std::span<const Link> links) const override {
     cuda::elementwise(queue(), links);
   }
-  void rows(const RowCall& call) const override { cuda::rows(queue(), call); }
-  void lrn(const LrnCall& call) const override { cuda::lrn(queue(), call); }
-  void bilinear(const BilinearCall& call) const override { cuda::bilinear(queue(), call); }
-  void bilinear_backward(const BilinearBackwardCall& call) const override {
-    cuda::bilinear_backward(queue(), call);
-  }
-  void copy(const ArrayView& from, const ArrayView& to) const override {
-    cuda::copy(queue(), from, to);
-  }
-  void matmul(const MatmulCall& call) const override { cuda::matmul(queue(), call); }
+#define NL_QUEUE_CALL(method, Call, what) \
+  void method(const Call& call) const override { cuda::method(queue(), call); }
+  NL_FOR_EACH_CALL(NL_QUEUE_CALL)
 
  private:
   Queue queue() const { return {device_, stream_, allocator_.get()}; }
@@ -33,6 +26,8 @@ class CudaBackend final : public Backend {
 };
 
 }  // namespace
+
+void copy(const Queue& queue, const CopyCall& call) { copy(queue, call.from, call.to); }
 
 std::unique_ptr<Backend> make_backend(int device, cudaStream_t stream,
                                       std::shared_ptr<Allocator> allocator) {

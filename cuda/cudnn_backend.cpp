@@ -222,14 +222,9 @@ class CudnnBackend final : public Backend {
     arrays.commit();
   }
 
-  void bilinear(const BilinearCall&) const override { refuse("has no bilinear layer"); }
-  void bilinear_backward(const BilinearBackwardCall&) const override {
-    refuse("has no bilinear layer");
-  }
-  void copy(const ArrayView&, const ArrayView&) const override { refuse("is not used for copies"); }
-  void matmul(const MatmulCall&) const override { refuse("is not used for matrix products"); }
-
  private:
+  void lacks(const std::string& what) const override { refuse("has no " + what); }
+
   /// The forward, or with a dy the backward, which wants y as well. It covers the elements of
   /// this shape from `first` on.
   template <class Function>

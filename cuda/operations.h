@@ -10,11 +10,8 @@
 namespace nonlin::cuda {
 
 void elementwise(const Queue& queue, std::span<const Link> links);
-void rows(const Queue& queue, const RowCall& call);
-void lrn(const Queue& queue, const LrnCall& call);
-void bilinear(const Queue& queue, const BilinearCall& call);
-void bilinear_backward(const Queue& queue, const BilinearBackwardCall& call);
-void matmul(const Queue& queue, const MatmulCall& call);
+#define NL_DECLARE_OPERATION(method, Call, what) void method(const Queue& queue, const Call& call);
+NL_FOR_EACH_CALL(NL_DECLARE_OPERATION)
 
 /// Sets the ends that a clamp's passes from y need. The host runs the op's own struct for them,
 /// which gives the bits that the GPU does.

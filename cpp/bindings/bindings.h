@@ -8,7 +8,7 @@
 namespace nonlin::bindings {
 
 void bind_elementwise(pybind11::module_& module, pybind11::class_<Backend>& backend);
-void bind_layers(pybind11::module_& module, pybind11::class_<Backend>& backend);
+void bind_calls(pybind11::module_& module, pybind11::class_<Backend>& backend);
 void bind_graph(pybind11::module_& module);
 void bind_dlpack(pybind11::module_& module);
 void bind_shortcuts(pybind11::module_& module);

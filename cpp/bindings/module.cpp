@@ -16,7 +16,7 @@ PYBIND11_MODULE(_core, module) {
   bind_settings(module);
   py::class_<nonlin::Backend> backend(module, "Backend");
   bind_elementwise(module, backend);
-  bind_layers(module, backend);
+  bind_calls(module, backend);
   bind_graph(module);
   bind_dlpack(module);
   module.attr("cpu") = py::cast(&nonlin::cpu::backend(), py::return_value_policy::reference);

@@ -263,14 +263,14 @@ PyMethodDef methods[] = {
 };
 
 // The new object is all zeros, which is a Routes with every kernel missing.
-PyType_Slot slots[] = {
+PyType_Slot shortcuts_slots[] = {
     {Py_tp_call, reinterpret_cast<void*>(forward)},
     {Py_tp_methods, methods},
     {},
 };
 
-PyType_Spec spec = {"nonlin._core.Shortcuts", sizeof(Shortcuts), 0,
-                    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
+PyType_Spec shortcuts_spec = {"nonlin._core.Shortcuts", sizeof(Shortcuts), 0,
+                              Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, shortcuts_slots};
 
 }  // namespace
 
@@ -280,7 +280,8 @@ void bind_shortcuts(py::module_& module) {
   };
   names = {intern("x"),         intern("y"),        intern("out"),         intern("_forward"),
            intern("_backward"), intern("_variant"), intern("_param_names")};
-  shortcuts_type = reinterpret_cast<PyTypeObject*>(checked(PyType_FromSpec(&spec)).release().ptr());
+  shortcuts_type =
+      reinterpret_cast<PyTypeObject*>(checked(PyType_FromSpec(&shortcuts_spec)).release().ptr());
   module.attr("Shortcuts") = py::handle(reinterpret_cast<PyObject*>(shortcuts_type));
   backend_choice = checked(PyContextVar_New("backend", Py_None)).release().ptr();
   module.attr("backend_choice") = py::handle(backend_choice);

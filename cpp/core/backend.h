@@ -3,12 +3,25 @@
 
 #include <span>
 #include <stdexcept>
+#include <string>
 
 #include "core/array_view.h"
 #include "core/elementwise.h"
 #include "core/layers.h"
 #include "core/link.h"
 #include "core/rows.h"
+
+// Every call but elementwise(): its method, its struct, and what a backend without it lacks.
+// clang-format off
+#define NL_FOR_EACH_CALL(X)                                     \
+  X(rows, RowCall, "functions over rows")                       \
+  X(lrn, LrnCall, "LRN")                                        \
+  X(bilinear, BilinearCall, "bilinear layer")                   \
+  X(bilinear_backward, BilinearBackwardCall, "bilinear layer")  \
+  X(copy, CopyCall, "copies")                                   \
+  X(matmul, MatmulCall, "matrix products")
+// clang-format on
+#define NL_OVERRIDE_CALL(method, Call, what) void method(const Call& call) const override;
 
 namespace nonlin {
 
@@ -35,17 +48,14 @@ class Backend {
     elementwise({&link, 1});
   }
 
-  /// A label that is neither in range nor ignored throws std::out_of_range on the CPU, which with
-  /// no output does nothing but check them. On a GPU it makes its row's value and results NaN.
-  virtual void rows(const RowCall& call) const = 0;
-  virtual void lrn(const LrnCall& call) const = 0;
-  virtual void bilinear(const BilinearCall& call) const = 0;
-  virtual void bilinear_backward(const BilinearBackwardCall& call) const = 0;
+#define NL_DECLARE_CALL(method, Call, what) \
+  virtual void method(const Call&) const { lacks(what); }
+  NL_FOR_EACH_CALL(NL_DECLARE_CALL)
 
-  /// `from` broadcasts to the shape of `to`, under the same rule for overlap as in elementwise().
-  /// `to` has the type of `from` or a float type, to which each element is rounded once.
-  virtual void copy(const ArrayView& from, const ArrayView& to) const = 0;
-  virtual void matmul(const MatmulCall& call) const = 0;
+ private:
+  virtual void lacks(const std::string& what) const {
+    throw BackendError("this backend has no " + what);
+  }
 };
 
 }  // namespace nonlin

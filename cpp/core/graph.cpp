@@ -18,12 +18,7 @@ Call& Graph::add(Call call, Run run) const {
   return *kept;
 }
 
-template <class... Views>
-void Graph::keep(Views&... views) const {
-  (keep_one(views), ...);
-}
-
-void Graph::keep_one(ArrayView& view) const {
+void Graph::keep(ArrayView& view) const {
   view.shape = layouts_.emplace_back(view.shape.begin(), view.shape.end());
   view.strides = layouts_.emplace_back(view.strides.begin(), view.strides.end());
   for (size_t slot = 0; slot < slots_.size(); ++slot) {
@@ -32,59 +27,30 @@ void Graph::keep_one(ArrayView& view) const {
   }
 }
 
-void Graph::keep_one(OptionalView& view) const {
-  if (view) keep(*view);
-}
-
-void Graph::keep_one(std::optional<Gradient>& gradient) const {
-  if (gradient) keep(gradient->view);
-}
-
-void Graph::keep_one(BilinearLayer& layer) const {
-  keep(layer.x1, layer.x2, layer.weight, layer.bias);
+/// Keeps every view within the field.
+template <class Field>
+void Graph::keep(Field&& field) const {
+  if constexpr (requires { field.field; }) {
+    keep(field.field);
+  } else if constexpr (requires { field.has_value(); }) {
+    if (field) keep(*field);
+  } else if constexpr (std::is_array_v<std::remove_reference_t<Field>>) {
+    for (auto& each : field) keep(each);
+  } else if constexpr (HasFields<std::remove_reference_t<Field>>) {
+    field.fields([&](auto&&... inner) { (keep(inner), ...); });
+  }
 }
 
 void Graph::elementwise(std::span<const Link> links) const {
   for (Link& link :
        add(std::vector(links.begin(), links.end()),
            [](const Backend& target, const auto& kept) { target.elementwise(kept); })) {
-    for (OptionalView& operand : link.operands) keep(operand);
-    keep(link.out, link.second_out);
+    keep(link.operands), keep(link.out), keep(link.second_out);
   }
 }
 
-void Graph::rows(const RowCall& given) const {
-  auto& call = add(given, &Backend::rows);
-  keep(call.x, call.other, call.out, call.values, call.dvalues, call.weights, call.labels);
-  for (OptionalView& side : call.sides) keep(side);
-  for (OptionalView& sums : call.place_sums) keep(sums);
-}
-
-void Graph::lrn(const LrnCall& given) const {
-  auto& call = add(given, &Backend::lrn);
-  keep(call.x, call.dy, call.out);
-}
-
-void Graph::bilinear(const BilinearCall& given) const {
-  auto& call = add(given, &Backend::bilinear);
-  keep(call.layer, call.out);
-}
-
-void Graph::bilinear_backward(const BilinearBackwardCall& given) const {
-  auto& call = add(given, &Backend::bilinear_backward);
-  keep(call.layer, call.dy, call.y, call.dx1, call.dx2, call.dweight, call.dbias);
-}
-
-void Graph::copy(const ArrayView& from, const ArrayView& to) const {
-  auto& [kept_from, kept_to] =
-      add(std::pair(from, to),
-          [](const Backend& target, const auto& call) { target.copy(call.first, call.second); });
-  keep(kept_from, kept_to);
-}
-
-void Graph::matmul(const MatmulCall& given) const {
-  auto& call = add(given, &Backend::matmul);
-  keep(call.a, call.b, call.out);
-}
+#define NL_RECORD_CALL(method, Call, what) \
+  void Graph::method(const Call& call) const { keep(add(call, &Backend::method)); }
+NL_FOR_EACH_CALL(NL_RECORD_CALL)
 
 }  // namespace nonlin

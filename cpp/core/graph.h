@@ -28,12 +28,7 @@ class Graph final : public Backend {
 
   using Backend::elementwise;
   void elementwise(std::span<const Link> links) const override;
-  void rows(const RowCall& call) const override;
-  void lrn(const LrnCall& call) const override;
-  void bilinear(const BilinearCall& call) const override;
-  void bilinear_backward(const BilinearBackwardCall& call) const override;
-  void copy(const ArrayView& from, const ArrayView& to) const override;
-  void matmul(const MatmulCall& call) const override;
+  NL_FOR_EACH_CALL(NL_OVERRIDE_CALL)
 
  private:
   struct Relocation {
@@ -44,12 +39,9 @@ class Graph final : public Backend {
 
   template <class Call, class Run>
   Call& add(Call call, Run run) const;
-  template <class... Views>
-  void keep(Views&... views) const;
-  void keep_one(ArrayView& view) const;
-  void keep_one(OptionalView& view) const;
-  void keep_one(std::optional<Gradient>& gradient) const;
-  void keep_one(BilinearLayer& layer) const;
+  void keep(ArrayView& view) const;
+  template <class Field>
+  void keep(Field&& field) const;
 
   const Backend& target_;
   const std::vector<Slot> slots_;

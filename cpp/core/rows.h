@@ -5,10 +5,11 @@
 
 #include "core/array_view.h"
 #include "core/elementwise.h"
+#include "core/fields.h"
 
 namespace nonlin {
 
-inline constexpr int kMaxSides = 3, kPlaceSums = 2;
+inline constexpr int kMaxAux = 3, kBatchSums = 2, kMoments = 4;
 
 /// With `divisor`, nothing is computed but what a mean over these labels would divide by.
 enum class Reduction { none, sum, mean, divisor };
@@ -41,17 +42,28 @@ struct RowCall {
 
   /// One for each place along a row.
   OptionalView weights = {};
-  /// For each row, a place along it. A mean then divides by the sum of the labels' weights.
+  /// For each row, a place along it. A mean then divides by the sum of the labels' weights. One
+  /// that is neither in range nor ignored throws std::out_of_range on the CPU, which with no output
+  /// does nothing but check them. On a GPU it makes its row's value and results NaN.
   OptionalView labels = {};
   /// The label of a row that does not count.
   int64_t ignore_index = -1;
 
   /// Further inputs of x's shape, such as a mask or a bias. They are mostly broadcast.
-  OptionalView sides[kMaxSides] = {};
+  OptionalView aux[kMaxAux] = {};
   /// Sums over all the rows, one for each place along a row, such as a weight's gradient.
-  OptionalView place_sums[kPlaceSums] = {};
+  OptionalView batch_sums[kBatchSums] = {};
 
-  bool has_place_sums() const { return place_sums[0] || place_sums[1]; }
+  /// Only on a CPU: kMoments numbers for each row, along the first axis. A norm stores them, so
+  /// that its backward can be given them and need not find them again.
+  OptionalView moments = {}, known_moments = {};
+
+  void fields(auto visit) {
+    visit(op, params, row_rank, x, other, Written{out}, Written{values}, dvalues, reduction,
+          weights, labels, ignore_index, aux, Written{batch_sums}, Written{moments}, known_moments);
+  }
+
+  bool has_batch_sums() const { return batch_sums[0] || batch_sums[1]; }
   int64_t rows() const { return x.size_of_axes(0, x.rank() - row_rank); }
   int64_t length() const { return x.size_of_axes(x.rank() - row_rank, x.rank()); }
 
@@ -66,23 +78,26 @@ struct RowCall {
   bool check() const {
     require(0 <= row_rank && row_rank <= x.rank() && x.rank() <= kMaxRank,
             "the rows do not fit the array");
-    for (const OptionalView& view : {other, out, sides[0], sides[1], sides[2]}) {
+    for (const OptionalView& view : {other, out, aux[0], aux[1], aux[2]}) {
       require(!view || std::ranges::equal(view->shape, x.shape), "the arrays must have one shape");
     }
-    for (const OptionalView& view : {out, values, place_sums[0], place_sums[1]}) {
+    for (const OptionalView& view : {out, values, batch_sums[0], batch_sums[1], moments}) {
       require(!view || is_float(view->dtype), "an output must have a float type");
     }
     for (const OptionalView& view : {values, dvalues}) {
       require(!view || view->size() == (reduction == Reduction::none ? rows() : 1),
               "expected one number for each row, or one for a reduction");
     }
-    for (const OptionalView& view : {weights, place_sums[0], place_sums[1]}) {
+    for (const OptionalView& view : {weights, batch_sums[0], batch_sums[1]}) {
       require(!view || view->size() == length(), "expected one number for each place in a row");
+    }
+    for (const OptionalView& view : {moments, known_moments}) {
+      require(!view || view->size() == kMoments * rows(), "expected the moments of each row");
     }
     require(!labels || (labels->size() == rows() && !is_float(labels->dtype)),
             "expected one integer label for each row");
     require(reduction != Reduction::divisor || (labels && !out), "a divisor is of labels alone");
-    return values || labels || x.size() > 0 || (has_place_sums() && length() > 0);
+    return values || labels || x.size() > 0 || (has_batch_sums() && length() > 0);
   }
 };
 

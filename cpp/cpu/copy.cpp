@@ -26,7 +26,8 @@ void copy_block(const Elements& from, const Elements& to, int64_t first, int64_t
 
 }  // namespace
 
-void CpuBackend::copy(const ArrayView& from, const ArrayView& to) const {
+void CpuBackend::copy(const CopyCall& call) const {
+  const ArrayView &from = call.from, &to = call.to;
   require(from.dtype == to.dtype || is_float(to.dtype), "a copy converts only to a float type");
   if (is_transposed_copy(from, to)) return copy_transposed(from, to);
   const MemoryOrder order(to);

@@ -1,6 +1,7 @@
 // Backend::rows. The loop and the kernels see to the elements, and this to what each row has one
 // of: its label, its value and the gradient for that.
 #include <atomic>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <stdexcept>
@@ -25,24 +26,26 @@ class RowRun {
         layout_(call.x, call.row_rank, kernel_.traits.is_local),
         is_reduced_(call.reduction != Reduction::none),
         weights_(call.weights ? 1 : 0, layout_.length),
-        shared_{shared_side(0), shared_side(1), shared_side(2)},
+        shared_{shared_aux_row(0), shared_aux_row(1), shared_aux_row(2)},
         arrays_(tiled_arrays()),
         loop_(layout_, arrays_, kernel_, params_),
         group_labels_(call.labels ? loop_.slots() : 0, layout_.group_rows),
         group_totals_(is_reduced_ ? 1 : 0, layout_.groups) {
     kernel_.traits.check(call);
     require((kernel_.has_result || !call.out) && (kernel_.has_value || !call.values) &&
-                (kernel_.has_place_sums || !call.has_place_sums()),
+                (kernel_.has_batch_sums || !call.has_batch_sums()),
             "this op has no such output");
     if (call.weights) Elements(*call.weights).copy_to(weights_[0], 0, layout_.length);
     if (call.labels) labels_.emplace(*call.labels);
     if (call.values) values_.emplace(*call.values);
     if (call.dvalues) dvalues_.emplace(*call.dvalues);
+    if (call.moments) moments_.emplace(*call.moments);
+    if (call.known_moments) known_moments_.emplace(*call.known_moments);
   }
 
   void run() {
     Unbounded count = labels_ ? checked_weight_of_labels() : double(layout_.rows);
-    if (!call_.values && !call_.out && !call_.has_place_sums()) return;
+    if (!call_.values && !call_.out && !call_.has_batch_sums()) return;
     if (call_.reduction == Reduction::divisor) {
       const T value = T(double(count));
       return values_->write(0, 1, &value);
@@ -53,8 +56,8 @@ class RowRun {
       divisor_ = double(count * scale);
     }
     loop_.run(*this);
-    for (int i = 0; i < kPlaceSums; ++i) {
-      if (call_.place_sums[i]) add_up_slabs(loop_.slab_sums(i), *call_.place_sums[i]);
+    for (int i = 0; i < kBatchSums; ++i) {
+      if (call_.batch_sums[i]) add_up_slabs(loop_.slab_sums(i), *call_.batch_sums[i]);
     }
     if (has_overflowed_) {
       RowCall again = call_;
@@ -66,6 +69,19 @@ class RowRun {
     const T value =
         divisor_ == 0 ? std::numeric_limits<T>::quiet_NaN() : T(double(total / divisor_));
     values_->write(0, 1, &value);
+  }
+
+  /// A row's known sums go to its first block, and the other blocks add nothing to them.
+  void before_sums(RowTile<T>& tile, const TileOrigin& origin) const {
+    if (!moments_ && !known_moments_) return;
+    tile.knows_moments = bool(known_moments_);
+    for_each_moment(origin, [&](RowField which, int64_t first) {
+      if (known_moments_ && (which < kSums || origin.along == 0)) {
+        known_moments_->copy_to(field(tile, which), first, tile.rows);
+      } else if (which >= kSums) {
+        std::fill_n(field(tile, which), tile.rows, 0);
+      }
+    });
   }
 
   /// Fills in the fields that finish() reads.
@@ -81,6 +97,11 @@ class RowRun {
   }
 
   void after_finish(const RowTile<T>& tile, const TileOrigin& origin) const {
+    if (moments_) {
+      for_each_moment(origin, [&](RowField which, int64_t first) {
+        moments_->write(first, tile.rows, field(tile, which));
+      });
+    }
     if (!values_) return;
     const T* values = field(tile, kValue);
     if (kernel_.traits.has_shrunk_sum && !params_.may_overflow && !are_finite(values, tile.rows))
@@ -100,6 +121,14 @@ class RowRun {
   }
 
  private:
+  /// Calls visit(its field, where the tile's rows start in the array of moments).
+  void for_each_moment(const TileOrigin& origin, auto visit) const {
+    const unsigned sums = kernel_.traits.moment_sums;
+    const int fields[kMoments] = {kScale, kShift, kSums + std::countr_zero(sums),
+                                  kSums + int(std::bit_width(sums)) - 1};
+    for (int i = 0; i < kMoments; ++i) visit(RowField(fields[i]), i * layout_.rows + origin.row);
+  }
+
   static bool are_finite(const T* values, int64_t count) {
     int others = 0;
 #pragma omp simd reduction(| : others)
@@ -167,16 +196,17 @@ class RowRun {
   /// Whether the kernel can take one packed row for all. Several places in a vector would not do.
   bool can_share() const { return layout_.kind != TileKind::narrow; }
 
-  /// The side's one row, if it repeats that and is short enough to copy.
-  Scratch<T> shared_side(int which) const {
+  /// The auxiliary input's one row, if it repeats that and is short enough to copy.
+  Scratch<T> shared_aux_row(int which) const {
     constexpr int64_t kLongestShared = 65536;
-    const OptionalView& side = call_.sides[which];
-    bool is_shared = side && can_share() && layout_.rows > 1 && layout_.length <= kLongestShared;
-    for (int axis = 0; is_shared && axis < side->rank() - call_.row_rank; ++axis) {
-      is_shared = side->strides[axis] == 0 || side->shape[axis] == 1;
+    const OptionalView& aux_input = call_.aux[which];
+    bool is_shared =
+        aux_input && can_share() && layout_.rows > 1 && layout_.length <= kLongestShared;
+    for (int axis = 0; is_shared && axis < aux_input->rank() - call_.row_rank; ++axis) {
+      is_shared = aux_input->strides[axis] == 0 || aux_input->shape[axis] == 1;
     }
     Scratch<T> row(is_shared, layout_.length);
-    if (is_shared) Elements(*side).copy_to(row[0], 0, layout_.length);
+    if (is_shared) Elements(*aux_input).copy_to(row[0], 0, layout_.length);
     return row;
   }
 
@@ -185,18 +215,18 @@ class RowRun {
     typename RowLoop<T>::Arrays arrays{layout_.flattened(x), {}, {}, {}, {}, {}};
     if (call_.other) arrays.other = layout_.flattened(*call_.other);
     if (call_.out) arrays.out = layout_.flattened(*call_.out);
-    for (int i = 0; i < kMaxSides; ++i) {
-      arrays.shared_sides[i] = shared_[i][0];
-      if (call_.sides[i] && !shared_[i][0]) arrays.sides[i] = layout_.flattened(*call_.sides[i]);
+    for (int i = 0; i < kMaxAux; ++i) {
+      arrays.shared_aux[i] = shared_[i][0];
+      if (call_.aux[i] && !shared_[i][0]) arrays.aux[i] = layout_.flattened(*call_.aux[i]);
     }
-    for (int i = 0; i < kPlaceSums; ++i) arrays.has_place_sums[i] = bool(call_.place_sums[i]);
-    if (!call_.weights || kernel_.traits.sides == 0) return arrays;
-    if (can_share()) return arrays.shared_sides[0] = weights_[0], arrays;
+    for (int i = 0; i < kBatchSums; ++i) arrays.has_batch_sums[i] = bool(call_.batch_sums[i]);
+    if (!call_.weights || kernel_.traits.aux_count == 0) return arrays;
+    if (can_share()) return arrays.shared_aux[0] = weights_[0], arrays;
     int64_t strides[kMaxRank] = {};
     for (int axis = x.rank() - call_.row_rank; axis < x.rank(); ++axis) {
       strides[axis] = sizeof(T) * x.size_of_axes(axis + 1, x.rank());
     }
-    arrays.sides[0] =
+    arrays.aux[0] =
         layout_.flattened({weights_[0], kTypeOf<T>, x.shape, {strides, x.shape.size()}});
     return arrays;
   }
@@ -230,12 +260,12 @@ class RowRun {
   const RowKernel<T>& kernel_;
   const RowLayout layout_;
   const bool is_reduced_;
-  const Scratch<T> weights_, shared_[kMaxSides];
+  const Scratch<T> weights_, shared_[kMaxAux];
   const typename RowLoop<T>::Arrays arrays_;
   const RowLoop<T> loop_;
   const Scratch<int64_t> group_labels_;
   const Scratch<Unbounded> group_totals_;
-  std::optional<Elements> labels_, values_, dvalues_;
+  std::optional<Elements> labels_, values_, dvalues_, moments_, known_moments_;
   double divisor_ = 1;
   mutable std::atomic<bool> has_overflowed_ = false;
 };

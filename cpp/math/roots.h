@@ -11,7 +11,7 @@ NL_INLINE V quick_sqrt(V x) {
   if constexpr (V::has_rsqrt_estimate) {
     V inverse = x.rsqrt_estimate();
     V root = x * inverse, half_inverse = 0.5 * inverse;
-    const auto refine = [&] NL_LAMBDA {
+    const auto refine = [&]() NL_LAMBDA {
       V error = fma(-root, half_inverse, 0.5);
       root = fma(root, error, root);
       half_inverse = fma(half_inverse, error, half_inverse);

@@ -113,7 +113,7 @@ struct UnitSoftplus {
   NL_INLINE V value(V x) const {
     return fitted_or<kSoftplus>(
         x, minus_abs(x), [&](V, V excess) NL_LAMBDA { return max(x, 0) + excess; },
-        [&] NL_LAMBDA { return max(x, 0) + Logistic<V>::at(abs(x)).log_sum().value(); });
+        [&]() NL_LAMBDA { return max(x, 0) + Logistic<V>::at(abs(x)).log_sum().value(); });
   }
   NL_INLINE V first(V x) const { return logistic(x); }
   NL_INLINE V second(V x) const { return Logistic<V>::at(abs(x)).slope().value(); }
@@ -158,7 +158,7 @@ struct SqrtSoftplus {
   NL_INLINE V value(V x) const {
     return fitted_or<kSoftplus>(
         x, minus_abs(x), [&](V, V excess) NL_LAMBDA { return quick_sqrt(max(x, 0) + excess); },
-        [&] NL_LAMBDA {
+        [&]() NL_LAMBDA {
           Factors factors(x);
           return factors.lead * quick_sqrt(factors.rest);
         });

@@ -48,13 +48,13 @@ template <class V>
 struct Gelu {
   static constexpr bool handles_nan = true;
   NL_INLINE V value(V x) const {
-    return gated_value<kGeluGate, -int(kNormalLimit<V>)>(x, [&] NL_LAMBDA {
+    return gated_value<kGeluGate, -int(kNormalLimit<V>)>(x, [&]() NL_LAMBDA {
       NormalTail<V> tail(x);
       return max(x, -0.0) - abs(tail.bell.times(tail.minus_half_a / tail.divisor).tail_value());
     });
   }
   NL_INLINE V first(V x) const {
-    return gated_slope<kGeluSlope, -int(kNormalLimit<V>)>(x, [&] NL_LAMBDA {
+    return gated_slope<kGeluSlope, -int(kNormalLimit<V>)>(x, [&]() NL_LAMBDA {
       NormalTail<V> tail(x);
       return tail.bell.times(fma(tail.a, -kNormalPeak<V>, 0.5 / tail.divisor)).tail_value();
     });
@@ -78,13 +78,13 @@ struct GeluTanh {
                           kGateIsOne = V::is_single ? 5.5 : 7.5;
 
   NL_INLINE V value(V x) const {
-    return gated_value<kGeluTanhGate, int(kGateIsZero)>(x, [&] NL_LAMBDA {
+    return gated_value<kGeluTanhGate, int(kGateIsZero)>(x, [&]() NL_LAMBDA {
       V above = clamp_low_tail(x, kGateIsZero);
       return (logistic_of(exp_of_t(min(above, kGateIsOne))) * above).tail_value();
     });
   }
   NL_INLINE V first(V x) const {
-    return gated_slope<kGeluTanhSlope, int(kGateIsZero)>(x, [&] NL_LAMBDA {
+    return gated_slope<kGeluTanhSlope, int(kGateIsZero)>(x, [&]() NL_LAMBDA {
       V a = clamp_high_tail(abs(x), -kGateIsZero);
       return logistic_gate_slope(a * rate(a), Logistic<V>::of(exp_of_t(-a))).tail_value();
     });
@@ -120,7 +120,7 @@ struct Silu {
     return (logistic_of(capped_exponential(x)) * clamp_low_tail(x, -kExpLimit<V>)).value();
   }
   NL_INLINE V first(V x) const {
-    return gated_slope<kSiluSlope>(x, [&] NL_LAMBDA {
+    return gated_slope<kSiluSlope>(x, [&]() NL_LAMBDA {
       auto logistic = Logistic<V>::at(abs(x));
       return logistic_gate_slope(logistic.distance, logistic).value();
     });
@@ -175,12 +175,12 @@ struct Mish {
   NL_INLINE V value(V x) const {
     return fitted_or<kMishGate>(
         x, x, [&](V, V gate) NL_LAMBDA { return x * gate; },
-        [&] NL_LAMBDA { return general_value(x); });
+        [&]() NL_LAMBDA { return general_value(x); });
   }
   NL_INLINE V first(V x) const {
     return fitted_or<kMishSlope>(
         x, x, [](V, V slope) NL_LAMBDA { return slope; },
-        [&] NL_LAMBDA { return general_first(x); });
+        [&]() NL_LAMBDA { return general_first(x); });
   }
   NL_INLINE V second(V x) const {
     auto logistic = Logistic<V>::at(abs(x));

@@ -134,7 +134,8 @@ template <class Op, class V>
 NL_INLINE V first_pass(const Op& op, V x, V dy) {
   V slope = op.first(x), dx = dy * slope;
   if constexpr (requires { Op::degree; } || requires { op.scaled_first(x); }) {
-    dx = without_overflow(dx, x, slope, [&] NL_LAMBDA { return scaled_derivative<1>(op, x); }, dy);
+    dx =
+        without_overflow(dx, x, slope, [&]() NL_LAMBDA { return scaled_derivative<1>(op, x); }, dy);
   }
   if constexpr (requires { op.flat(x); }) dx = select(op.flat(x), 0, dx);
   if constexpr (requires { Op::first_handles_nan; }) return dx;
@@ -172,7 +173,7 @@ NL_INLINE V second_pass(const Op& op, V x, V dy, V ddx) {
     V curvature = op.second(x);
     d2 = triple_product(ddx, dy, curvature);
     if constexpr (requires { Op::degree; } || requires { op.scaled_second(x); }) {
-      const auto scaled = [&] NL_LAMBDA { return scaled_derivative<2>(op, x); };
+      const auto scaled = [&]() NL_LAMBDA { return scaled_derivative<2>(op, x); };
       d2 = without_overflow(d2, x, curvature, scaled, ddx, dy);
     }
   }

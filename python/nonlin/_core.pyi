@@ -9,11 +9,16 @@ from numpy.typing import NDArray
 from nonlin._array.remote import RemoteArray
 
 _Array = NDArray[Any] | RemoteArray
-_BilinearLayer = tuple[int, _Array, _Array, _Array, _Array | None]
 
 version: str
+BLAS_FILE: str
 MAX_THREADS: int
 MAX_LINKS: int
+MOMENTS: int
+#: For each call of a backend, whether it writes the arrays in each argument.
+IS_WRITTEN: dict[str, tuple[bool, ...]]
+#: The number of each struct of cpp/ops/rows/list.h, by its name.
+ROW_OPS: dict[str, int]
 MIN_TO_RELEASE_GIL: int
 CALLS_BEFORE_PLANNING: int
 backend_choice: ContextVar[str | None]
@@ -86,53 +91,8 @@ class Backend:
         outs: Sequence[_Array | tuple[_Array | None, _Array | None] | None],
         /,
     ) -> None: ...
-    def copy(self, source: _Array, target: _Array, /) -> None: ...
-    def matmul(self, a: _Array, b: _Array, out: _Array, accumulates: bool, /) -> None: ...
-    def rows(
-        self,
-        op: str,
-        params: Sequence[float],
-        row_rank: int,
-        x: _Array,
-        other: _Array | None,
-        out: _Array | None,
-        values: _Array | None,
-        dvalues: _Array | None,
-        reduction: str,
-        weights: _Array | None,
-        labels: _Array | None,
-        ignore_index: int,
-        sides: tuple[_Array | None, ...],
-        place_sums: tuple[_Array | None, ...],
-        /,
-    ) -> None: ...
-    def lrn(
-        self,
-        window_axis: int,
-        window_rank: int,
-        before: int,
-        after: int,
-        k: float,
-        gain: float,
-        beta: float,
-        x: _Array,
-        dy: _Array | None,
-        out: _Array,
-        /,
-    ) -> None: ...
-    def bilinear(
-        self, layer: _BilinearLayer, activation: Kernel | None, out: _Array, /
-    ) -> None: ...
-    def bilinear_backward(
-        self,
-        layer: _BilinearLayer,
-        in_double: bool,
-        dy: _Array,
-        activation: Kernel | None,
-        y: _Array | None,
-        gradients: Sequence[tuple[_Array | None, bool]],
-        /,
-    ) -> None: ...
+    def __getattr__(self, call: str) -> Callable[..., None]:
+        """The other calls of cpp/core/backend.h, which take their struct's fields in order."""
 
 cpu: Backend
 

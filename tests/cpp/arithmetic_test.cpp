@@ -27,11 +27,11 @@ TEST_P(Arithmetic, CopiesBroadcastAndConvert) {
     std::iota(integers.begin(), integers.end(), -5);
     Guarded<int64_t> from(integers), same(count);
     Guarded<float> wide(2 * count);
-    cpu::backend().copy(from.view(), same.view());
-    cpu::backend().copy(from.view(), wide.view({2, count}, {1, 2}));
+    cpu::backend().copy({from.view(), same.view()});
+    cpu::backend().copy({from.view(), wide.view({2, count}, {1, 2})});
     EXPECT_EQ(same.values(), integers);
     for (int64_t i = 0; i < 2 * count; ++i) ASSERT_EQ(wide.data()[i], i / 2 - 5);
-    EXPECT_THROW(cpu::backend().copy(wide.view({count}), same.view()), std::invalid_argument);
+    EXPECT_THROW(cpu::backend().copy({wide.view({count}), same.view()}), std::invalid_argument);
   }
 }
 

@@ -26,7 +26,7 @@ TEST_P(Cudnn, Activations) {
       for (Pass pass : {Pass::forward, Pass::first, Pass::first_from_y}) {
         if (is_from_y(pass) && (name == "elu" || name == "swish" || name == "silu")) continue;
         const auto run = [&](const Backend& backend, const Array& out) {
-          cpu::backend().copy(is_from_y(pass) ? y : x, out);
+          cpu::backend().copy({is_from_y(pass) ? y : x, out});
           apply(backend, op, pass, {out, dy}, out);
         };
         // The backward from x goes through a y that is rounded to the array's type.

@@ -160,7 +160,7 @@ TEST_P(GpuElementwise, CopiesFromEveryTypeAndLayout) {
   for (int number = 0; number <= int(DType::uint64); ++number) {
     for (Placement placement : kPlacements) {
       const Array from(DType(number), {17, 11}, placement, uniform(187, -3000, 3000));
-      const auto run = [&](const Backend& backend, const Array& to) { backend.copy(from, to); };
+      const auto run = [&](const Backend& backend, const Array& to) { backend.copy({from, to}); };
       EXPECT_TRUE(like_cpu(gpu(), dtype, shape, Placement::transposed, 0, 0, run));
       EXPECT_TRUE(like_cpu(gpu(), DType(number), {17, 11}, Placement::packed, 0, 0, run));
     }
@@ -170,11 +170,11 @@ TEST_P(GpuElementwise, CopiesFromEveryTypeAndLayout) {
 TEST(GpuCopy, RoundsOnce) {
   // Each is just past a tie, by less than float32 or float64 can hold.
   const Array to(DType::bfloat16, {});
-  gpu().copy(Array(DType::float64, {}, Placement::packed, {1 + 0x1p-8 + 0x1p-40}), to);
+  gpu().copy({Array(DType::float64, {}, Placement::packed, {1 + 0x1p-8 + 0x1p-40}), to});
   EXPECT_TRUE(agree(to, {1 + 0x1p-7}));
   for (int64_t sign : {1, -1}) {
     int64_t integer = sign * ((int64_t{257} << 52) + 1);
-    gpu().copy({&integer, DType::int64, {}, {}}, to);
+    gpu().copy({{&integer, DType::int64, {}, {}}, to});
     EXPECT_TRUE(agree(to, {sign * 258 * 0x1p52}));
   }
 }

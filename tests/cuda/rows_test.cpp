@@ -80,7 +80,7 @@ TEST_P(GpuRows, SoftmaxOfSpecialRowsInPlace) {
     for (int flags = 0; flags < 8; ++flags) {
       const bool log = flags & 1, safe = flags & 2, is_backward = flags & 4;
       const auto run = [&](const Backend& backend, const Array& out) {
-        backend.copy(x, out);
+        backend.copy({x, out});
         (is_backward ? cpu::backend() : backend).rows(softmax_call(log, safe, 1, out, {}, out));
         if (is_backward) backend.rows(softmax_call(log, safe, 1, out, dy, out));
       };

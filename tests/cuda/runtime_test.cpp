@@ -26,7 +26,7 @@ struct Everything {
     cuda::load_cudnn("");
     const auto ours = cuda::make_backend(device, on);
     const Link link{{op_named("gelu"), Pass::forward}, {a}, b};
-    ours->copy(x, a);
+    ours->copy({x, a});
     ours->elementwise({&link, 1});
     apply(*cuda::make_cudnn_backend(device, on), op_named("tanh"), Pass::first, {a, b}, a);
     ours->lrn({1, 1, 1, 1, 0, 1, 0.75, a, {}, b});
@@ -72,8 +72,8 @@ TEST(GpuRuntime, AGraphReplaysEveryMethodOnNewValues) {
   const cuda::Graph graph(1, [&](cudaStream_t on) { captured.queue(1, on, x); });
   EXPECT_EQ(simulation::take_log(), Log());
   for (unsigned seed : {1, 2}) {
-    cpu::backend().copy(Array(DType::float16, {4, 4}, Placement::packed, uniform(16, 1, 2, seed)),
-                        x);
+    cpu::backend().copy(
+        {Array(DType::float16, {4, 4}, Placement::packed, uniform(16, 1, 2, seed)), x});
     graph.launch();
     EXPECT_EQ(simulation::take_log(), Log({{"launch", 1, 1}}));
     plain.queue(0, cudaStreamLegacy, x);

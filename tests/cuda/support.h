@@ -86,7 +86,7 @@ class Array {
       const int size = item_size(from.dtype_);
       memcpy(from.data_ + i * size, is_float(dtype) ? (const void*)&values[i] : &integer, size);
     }
-    cpu::backend().copy(from, *this);
+    cpu::backend().copy({from, *this});
   }
   Array(Array&&) = default;
 
@@ -96,7 +96,7 @@ class Array {
   /// In C order.
   Values values() const {
     const Array to(DType::float64, shape_);
-    cpu::backend().copy(*this, to);
+    cpu::backend().copy({*this, to});
     const double* first = reinterpret_cast<const double*>(to.data_);
     return {first, first + size_of(shape_)};
   }

@@ -25,10 +25,10 @@ class RowLoop {
  public:
   struct Arrays {
     Elements x;
-    std::optional<Elements> other, out, sides[kMaxSides];
-    /// In the place of a side that all rows share: its number for each place.
-    const T* shared_sides[kMaxSides];
-    bool has_place_sums[kPlaceSums];
+    std::optional<Elements> other, out, aux[kMaxAux];
+    /// In the place of an auxiliary input that all rows share: its number for each place.
+    const T* shared_aux[kMaxAux];
+    bool has_batch_sums[kBatchSums];
   };
 
   RowLoop(const RowLayout& layout, const Arrays& arrays, const RowKernel<T>& kernel,
@@ -37,8 +37,8 @@ class RowLoop {
         arrays_(arrays),
         kernel_(kernel),
         params_(params),
-        has_place_sums_(arrays.has_place_sums[0] || arrays.has_place_sums[1]),
-        writes_(arrays.out || has_place_sums_),
+        has_batch_sums_(arrays.has_batch_sums[0] || arrays.has_batch_sums[1]),
+        writes_(arrays.out || has_batch_sums_),
         keeps_(kernel.keeps && writes_ && (layout.blocks == 1 || kernel.traits.is_local)),
         pitch_(
             round_up(layout.group_rows,
@@ -52,22 +52,23 @@ class RowLoop {
                  buffers(keeps_),
                  buffers(writes_),
                  buffers(layout.kind == TileKind::transposed),
-                 buffers(bool(arrays.sides[0])),
-                 buffers(bool(arrays.sides[1])),
-                 buffers(bool(arrays.sides[2]))},
+                 buffers(bool(arrays.aux[0])),
+                 buffers(bool(arrays.aux[1])),
+                 buffers(bool(arrays.aux[2]))},
         fields_(slots(), layout.blocks * kRowFields * pitch_),
         slab_groups_(groups_in_slab()),
-        slab_sums_{{arrays.has_place_sums[0] ? slabs() : 0, layout.length},
-                   {arrays.has_place_sums[1] ? slabs() : 0, layout.length}} {}
+        slab_sums_{{arrays.has_batch_sums[0] ? slabs() : 0, layout.length},
+                   {arrays.has_batch_sums[1] ? slabs() : 0, layout.length}} {}
 
   int slots() const { return splits_groups_ ? 1 : parts_; }
 
-  /// A slab is a run of groups with place sums of its own, which one thread adds to in order.
+  /// A slab is a run of groups with batch sums of its own, which one thread adds to in order.
   int64_t slabs() const { return ceil_div(layout_.groups, slab_groups_); }
   const Scratch<T>& slab_sums(int which) const { return slab_sums_[which]; }
 
-  /// Calls the hooks' before_finish(tile, origin) and after_finish() once for each group, and
-  /// after_result() once a tile's result is in tile.out.
+  /// Calls the hooks' before_finish(tile, origin) and after_finish() once for each group,
+  /// before_sums() before a tile is first summed, and after_result() once a tile's result is in
+  /// tile.out.
   template <class Hooks>
   void run(const Hooks& hooks) const {
     if (splits_groups_) {
@@ -98,7 +99,7 @@ class RowLoop {
   static constexpr int64_t kMinPerThread = 16384;
   /// No instruction set bundles longer rows.
   static constexpr int64_t kShortRow = 192;
-  enum Buffer { kX, kOther, kKept, kOut, kPacked, kSides, kBuffers = kSides + kMaxSides };
+  enum Buffer { kX, kOther, kKept, kOut, kPacked, kAux, kBuffers = kAux + kMaxAux };
 
   template <class Visit>
   static void for_each_index(int64_t count, int parts, Visit visit) {
@@ -116,21 +117,21 @@ class RowLoop {
 
   /// With the root of the rows in each slab, both sums stay short and their scratch small.
   int64_t groups_in_slab() const {
-    if (!has_place_sums_) return 1;
+    if (!has_batch_sums_) return 1;
     const int64_t rows =
         std::max<int64_t>(std::sqrt(layout_.rows), std::min<int64_t>(32, layout_.rows / 2));
     return std::max<int64_t>(ceil_div(rows, layout_.group_rows), 1);
   }
 
   void start_group(int64_t group, int slot) const {
-    for (int64_t block = 0; block < layout_.blocks && kernel_.reframes; ++block) {
+    for (int64_t block = 0; block < layout_.blocks && kernel_.rescales; ++block) {
       T* fields = fields_[slot] + block * kRowFields * pitch_;
-      std::fill_n(fields + kFrameScale * pitch_, pitch_, 1);
-      std::fill_n(fields + kFrameShift * pitch_, pitch_, 0);
-      std::fill_n(fields + kFrameGain * pitch_, pitch_, kFirstGain<T>);
+      std::fill_n(fields + kScale * pitch_, pitch_, 1);
+      std::fill_n(fields + kShift * pitch_, pitch_, 0);
+      std::fill_n(fields + kGain * pitch_, pitch_, kFirstGain<T>);
     }
-    for (int i = 0; i < kPlaceSums && group % slab_groups_ == 0; ++i) {
-      if (arrays_.has_place_sums[i])
+    for (int i = 0; i < kBatchSums && group % slab_groups_ == 0; ++i) {
+      if (arrays_.has_batch_sums[i])
         std::fill_n(slab_sums_[i][group / slab_groups_], layout_.length, 0);
     }
   }
@@ -168,8 +169,9 @@ class RowLoop {
       RowTile<T> tile = load(origin_of(0), slot);
       // With several rows the stages overlap, which keeps the memory busy with unaligned stores.
       if (kernel_.overlaps && !tile.columns && !is_short(tile) && tile.rows > 1)
-        tile.stream = false, tile.ahead = 0;
+        tile.stream = false, tile.prefetch_distance = 0;
       tile.does_sums = true;
+      hooks.before_sums(tile, origin_of(0));
       hooks.before_finish(tile, origin_of(0));
       write_result(tile, origin_of(0), slot);
       return hooks.after_finish(tile, origin_of(0));
@@ -183,6 +185,7 @@ class RowLoop {
         RowTile<T> tile = load(origin_of(block), part);
         tile.fields += block * kRowFields * pitch_;
         tile.does_sums = true;
+        if (turn == 0) hooks.before_sums(tile, origin_of(block));
         if (writes_at_once) {
           write_result(tile, origin_of(block), part);
         } else {
@@ -192,7 +195,7 @@ class RowLoop {
         if (block == 0) first = tile;
       });
       hooks.before_finish(first, origin_of(0));
-    } while (!kernel_.merge(params_, first, layout_.blocks, turn++ < kMaxReframes));
+    } while (!kernel_.merge(params_, first, layout_.blocks, turn++ < kMaxRescales));
     hooks.after_finish(first, origin_of(0));
     if (!writes_ || writes_at_once) return;
     // Backwards, since the last blocks are the ones still in the cache.
@@ -215,10 +218,10 @@ class RowLoop {
     tile.fields = fields_[origin.slot];
     tile.pitch = pitch_;
     tile.line_room = layout_.line_room;
-    tile.ahead = tile.line_room   ? tile.rows * tile.length
-                 : tile.columns   ? 3 * kStep
-                 : is_short(tile) ? 16 * kShortRow
-                                  : tile.length;
+    tile.prefetch_distance = tile.line_room   ? tile.rows * tile.length
+                             : tile.columns   ? 3 * kStep
+                             : is_short(tile) ? 16 * kShortRow
+                                              : tile.length;
     if (keeps_) tile.kept = buffer(part, kKept);
 
     const int64_t own_stride = stride_in_arrays(tile, origin);
@@ -234,22 +237,22 @@ class RowLoop {
     };
     tile.x = read(arrays_.x, kX);
     if (arrays_.other) tile.other = read(*arrays_.other, kOther);
-    for (int i = 0; i < kMaxSides; ++i) {
-      if (const std::optional<Elements>& side = arrays_.sides[i]) {
+    for (int i = 0; i < kMaxAux; ++i) {
+      if (const std::optional<Elements>& aux_input = arrays_.aux[i]) {
         const int64_t first = layout_.index(origin.row, origin.along);
         // As a mask of padding does, for all the queries of one sequence.
-        if (!tile.columns && tile.rows > 1 && side->repeats(first, tile.length, tile.rows)) {
-          side->copy_to(buffer(part, kSides + i), first, tile.length);
-          tile.sides[i] = {buffer(part, kSides + i), true};
+        if (!tile.columns && tile.rows > 1 && aux_input->repeats(first, tile.length, tile.rows)) {
+          aux_input->copy_to(buffer(part, kAux + i), first, tile.length);
+          tile.aux[i] = {buffer(part, kAux + i), true};
         } else {
-          tile.sides[i] = {read(*side, kSides + i), false};
+          tile.aux[i] = {read(*aux_input, kAux + i), false};
         }
       }
-      if (arrays_.shared_sides[i]) tile.sides[i] = {arrays_.shared_sides[i] + origin.along, true};
+      if (arrays_.shared_aux[i]) tile.aux[i] = {arrays_.shared_aux[i] + origin.along, true};
     }
-    for (int i = 0; i < kPlaceSums; ++i) {
-      if (!arrays_.has_place_sums[i]) continue;
-      tile.place_sums[i] = slab_sums_[i][origin.group / slab_groups_] + origin.along;
+    for (int i = 0; i < kBatchSums; ++i) {
+      if (!arrays_.has_batch_sums[i]) continue;
+      tile.batch_sums[i] = slab_sums_[i][origin.group / slab_groups_] + origin.along;
     }
     if (writes_) {
       T* found = arrays_.out ? find(*arrays_.out) : nullptr;
@@ -273,7 +276,7 @@ class RowLoop {
     };
     const int64_t stride = stride_in(arrays_.x);
     for (const auto* array :
-         {&arrays_.other, &arrays_.out, &arrays_.sides[0], &arrays_.sides[1], &arrays_.sides[2]}) {
+         {&arrays_.other, &arrays_.out, &arrays_.aux[0], &arrays_.aux[1], &arrays_.aux[2]}) {
       if (*array && stride_in(**array) != stride) return 0;
     }
     return stride;
@@ -316,14 +319,14 @@ class RowLoop {
   const Arrays& arrays_;
   const RowKernel<T>& kernel_;
   const Params& params_;
-  const bool has_place_sums_, writes_, keeps_;
+  const bool has_batch_sums_, writes_, keeps_;
   const int64_t pitch_, stride_;
   const int parts_;
   /// Too few groups for the threads, which then share the blocks of each.
   const bool splits_groups_;
   const Scratch<T> buffers_[kBuffers], fields_;
   const int64_t slab_groups_;
-  const Scratch<T> slab_sums_[kPlaceSums];
+  const Scratch<T> slab_sums_[kBatchSums];
 };
 
 }  // namespace nonlin::cpu

@@ -65,7 +65,7 @@ void expand(const BilinearTile<T>& given) {
 /// Six rows of the weight times four registers of the batch fill all but eight of 32 registers.
 constexpr int kWeightRows = 6, kPanelRegisters = 4;
 template <class T>
-constexpr int64_t kPanelRows = Vec<T, kPanelRegisters>::size;
+[[maybe_unused]] constexpr int64_t kPanelRows = Vec<T, kPanelRegisters>::size;
 
 template <class T>
 void to_panels(const T* x, int64_t rows, int64_t length, T* panels) {

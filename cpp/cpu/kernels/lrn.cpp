@@ -24,9 +24,9 @@ NL_INLINE Patch<const T> read_only(const Patch<T>& patch) {
 
 /// The sum of `taps` runs, or of their squares. Adding them in fours keeps 16 within 6 roundings.
 /// The squares start from `floor`.
-template <bool kSquare, class Spot, class T>
-NL_INLINE auto sum_of_taps(Spot place, const T* run, int64_t step, int64_t taps, T floor = 0) {
-  using V = typename Spot::Vector;
+template <bool kSquare, class Cursor, class T>
+NL_INLINE auto sum_of_taps(Cursor place, const T* run, int64_t step, int64_t taps, T floor = 0) {
+  using V = typename Cursor::Vector;
   const auto tap = [&](int64_t i) NL_LAMBDA {
     V x = place.load(run + i * step);
     return kSquare ? fma(x, x, floor) : x;
@@ -57,8 +57,9 @@ struct Terms {
     const Range lines = patch.region.lines;
     const int64_t first = line - reach.before > lines.begin ? line - reach.before : lines.begin;
     const int64_t end = line + reach.after < lines.end ? line + reach.after + 1 : lines.end;
-    return [run = patch.at(first, place), step = step, taps = taps ? taps : end - first, floor](
-               auto spot) NL_LAMBDA { return sum_of_taps<kSquare>(spot, run, step, taps, floor); };
+    return [run = patch.at(first, place), step = step, taps = taps ? taps : end - first,
+            floor](auto cursor)
+               NL_LAMBDA { return sum_of_taps<kSquare>(cursor, run, step, taps, floor); };
   }
 };
 
@@ -75,8 +76,8 @@ NL_INLINE Terms<T> padded_terms(const Patch<const T>& source, Window window, Ran
   for (int64_t line = lines.begin; line < lines.end; ++line) {
     const T* from = source.at(line, known.begin);
     T* to = padded.at(line, known.begin);
-    for_each_place<Vec<T>>(length(known),
-                           [&](auto spot) NL_LAMBDA { spot.store(to, term(spot.load(from))); });
+    for_each_place<Vec<T>>(
+        length(known), [&](auto cursor) NL_LAMBDA { cursor.store(to, term(cursor.load(from))); });
   }
 
   const int64_t taps = window.along_line.before + window.along_line.after + 1;
@@ -85,8 +86,8 @@ NL_INLINE Terms<T> padded_terms(const Patch<const T>& source, Window window, Ran
   }
   // As one long run: what that computes between the lines is never read.
   for_each_place<Vec<T>>(
-      (length(lines) - 1) * padded.stride + length(places), [&](auto spot) NL_LAMBDA {
-        spot.store(scratch[1], sum_of_taps<false>(spot, padded.data, window.step, taps));
+      (length(lines) - 1) * padded.stride + length(places), [&](auto cursor) NL_LAMBDA {
+        cursor.store(scratch[1], sum_of_taps<false>(cursor, padded.data, window.step, taps));
       });
   return {{scratch[1], padded.stride, {lines, places}}, window.across_lines, padded.stride, 0};
 }
@@ -148,7 +149,7 @@ struct AnyPower {
   }
 };
 
-/// Calls visit(line, spot, quotients of `values`) over the region of `values`.
+/// Calls visit(line, cursor, quotients of `values`) over the region of `values`.
 template <class T, class Power, class Visit>
 NL_INLINE void for_each_quotient(const LrnTile<T>& tile, const Patch<const T>& values,
                                  Region region, Power power, Visit visit) {
@@ -161,11 +162,11 @@ NL_INLINE void for_each_quotient(const LrnTile<T>& tile, const Patch<const T>& v
       const T* run = values.at(line, region.places.begin);
       const auto finish = visit(line);
       const T* later_x = tile.x.at(line + tile.window.across_lines.after + 1, region.places.begin);
-      for_each_place<Vec<T>>(length(region.places), [&](auto spot) NL_LAMBDA {
+      for_each_place<Vec<T>>(length(region.places), [&](auto cursor) NL_LAMBDA {
         // A tile's lines are too short for the hardware to get ahead of them.
-        spot.prefetch(later_x);
-        spot.prefetch(run + values.stride);
-        finish(spot, power(spot.load(run), constants.base(sums(spot))));
+        cursor.prefetch(later_x);
+        cursor.prefetch(run + values.stride);
+        finish(cursor, power(cursor.load(run), constants.base(sums(cursor))));
       });
     }
   };
@@ -183,8 +184,8 @@ template <class T>
 struct FiniteCheck {
   Register<T> zero = 0;
 
-  NL_INLINE void add(auto spot, auto results) {
-    zero = zero + across_registers(spot.masked(results * 0), kAdd);
+  NL_INLINE void add(auto cursor, auto results) {
+    zero = zero + across_registers(cursor.masked(results * 0), kAdd);
   }
   NL_INLINE bool has_passed() const { return !any(is_nan(zero)); }
 };
@@ -195,10 +196,10 @@ bool forward_with(const LrnTile<T>& tile, Power power) {
   const int64_t stride = tile.out.stride;
   FiniteCheck<T> check;
   for_each_quotient(tile, tile.x, region, power, [&](int64_t line) NL_LAMBDA {
-    return [&, y = tile.out.at(line, region.places.begin)](auto spot, auto quotients) NL_LAMBDA {
-      check.add(spot, quotients.by_power);
-      spot.prefetch(y + stride);
-      spot.store(y, quotients.by_power);
+    return [&, y = tile.out.at(line, region.places.begin)](auto cursor, auto quotients) NL_LAMBDA {
+      check.add(cursor, quotients.by_power);
+      cursor.prefetch(y + stride);
+      cursor.store(y, quotients.by_power);
     };
   });
   return check.has_passed();
@@ -211,11 +212,11 @@ void backward_terms(const LrnTile<T>& tile, Power power) {
   const int64_t place = region.places.begin;
   for_each_quotient(tile, tile.dy, region, power, [&](int64_t line) NL_LAMBDA {
     return [x = tile.x.at(line, place), own = packed(tile.scratch[2], region).at(line, place),
-            shared = packed(tile.scratch[3], region).at(line, place)](auto spot, auto quotients)
-               NL_LAMBDA {
-                 spot.store(own, quotients.by_power);
-                 spot.store(shared, quotients.by_power * quotients.lifted_inverse * spot.load(x));
-               };
+            shared = packed(tile.scratch[3], region).at(line, place)](auto cursor,
+                                                                      auto quotients) NL_LAMBDA {
+      cursor.store(own, quotients.by_power);
+      cursor.store(shared, quotients.by_power * quotients.lifted_inverse * cursor.load(x));
+    };
   });
 }
 
@@ -249,11 +250,11 @@ bool backward_result(const LrnTile<T>& tile) {
     const auto sums = terms.template sums_on<false>(line, place);
     const T *x = tile.x.at(line, place), *first = own.at(line, place);
     T* dx = tile.out.at(line, place);
-    for_each_place<Vec<T>>(length(region.places), [&](auto spot) NL_LAMBDA {
-      spot.prefetch(dx + tile.out.stride);
-      auto result = fma(spot.load(x) * sums(spot), factor, spot.load(first));
-      check.add(spot, result);
-      spot.store(dx, result);
+    for_each_place<Vec<T>>(length(region.places), [&](auto cursor) NL_LAMBDA {
+      cursor.prefetch(dx + tile.out.stride);
+      auto result = fma(cursor.load(x) * sums(cursor), factor, cursor.load(first));
+      check.add(cursor, result);
+      cursor.store(dx, result);
     });
   }
   return check.has_passed();

@@ -1,8 +1,8 @@
 // Takes a tile's rows through the three stages of a function over rows.
 //
-// A stage is built from a sweep. Maximum and Sums visit(spot) along it, Result gives the
-// value(spot), and each then has to finish(). So that no stage waits for a reduction, short rows go
-// through each stage in batches. For the others one loop works on three sweeps at once, each in
+// A stage is built from a sweep. Maximum and Sums visit(cursor) along it, Result gives the
+// value(cursor), and each then has to finish(). So that no stage waits for a reduction, short rows
+// go through each stage in batches. For the others one loop works on three sweeps at once, each in
 // another stage, which also overlaps the loads, the arithmetic and the stores.
 #pragma once
 
@@ -16,7 +16,7 @@ inline constexpr int64_t kBatchElements = 1024;
 
 template <class Stage>
 NL_INLINE void run_alone(Stage stage) {
-  stage.sweep.for_each([&](auto position) NL_LAMBDA { stage.visit(stage.sweep.spot(position)); });
+  stage.sweep.for_each([&](auto position) NL_LAMBDA { stage.visit(stage.sweep.cursor(position)); });
   stage.finish();
 }
 
@@ -47,11 +47,11 @@ NL_INLINE void run_overlapped(Function f, int64_t count, Make make) {
     typename S::Result result{f.op, make(i - 1, 0)};
     result.finish();
     sums.sweep.for_each([&](auto position) NL_LAMBDA {
-      maximum.visit(maximum.sweep.spot(position));
+      maximum.visit(maximum.sweep.cursor(position));
       // This comes before the sums, which overwrite what was kept for it.
-      auto at = result.sweep.spot(position);
+      auto at = result.sweep.cursor(position);
       at.store(sums.sweep.tile.out, result.value(at));
-      sums.visit(sums.sweep.spot(position));
+      sums.visit(sums.sweep.cursor(position));
     });
     maximum.finish();
     sums.finish();
@@ -103,15 +103,15 @@ NL_INLINE void run_along_memory(Function f, int64_t count, Make make) {
     for_each_piece([&](auto sweep, auto& so_far, int64_t begin, int64_t end) NL_LAMBDA {
       typename S::Sums sums{f.op, sweep};
       if (begin > 0) for_each_sum(f.op, [&](int i) NL_LAMBDA { sums.totals[i] = so_far[i]; });
-      for (int64_t at = begin; at < end; ++at) sums.visit(sweep.spot(Position<false>{at, 1}));
+      for (int64_t at = begin; at < end; ++at) sums.visit(sweep.cursor(Position<false>{at, 1}));
       for_each_sum(f.op, [&](int i) NL_LAMBDA { so_far[i] = sums.totals[i]; });
       if (end == tile.length) sums.finish();
     });
     for_each_piece([&](auto sweep, auto&, int64_t begin, int64_t end) NL_LAMBDA {
       typename S::Result result{f.op, sweep};
       for (int64_t at = begin; at < end; ++at) {
-        auto spot = sweep.spot(Position<false>{at, 1});
-        spot.store(tile.out, result.value(spot));
+        auto cursor = sweep.cursor(Position<false>{at, 1});
+        cursor.store(tile.out, result.value(cursor));
       }
     });
   }
@@ -120,7 +120,8 @@ NL_INLINE void run_along_memory(Function f, int64_t count, Make make) {
 /// Each kind of sweep is a function of its own, which keeps rare ones out of the others' registers
 /// and the compiler's time short. The op is made here, so that its vectors are known to be uniform.
 template <class Function, class T>
-__attribute__((noinline)) void out_of_line(const Params& params, const cpu::RowTile<T>& given, auto run) {
+__attribute__((noinline)) void out_of_line(const Params& params, const cpu::RowTile<T>& given,
+                                           auto run) {
   auto op = make_op<typename Function::Op>(params);
   cpu::RowTile<T> tile = given;  // A copy, which the stores cannot alias.
   run(Function{op}, tile);
@@ -154,8 +155,9 @@ NL_INLINE void run_columns(const Params& params, const cpu::RowTile<T>& given) {
       return Columns<T, false>{tile, i * V::size < last ? i * V::size : last, slot * each};
     };
     if constexpr (Function::may_go_along_memory) {
-      if (tile.stride * sizeof(T) % 2048 == 0 && tile.rows * sizeof(T) >= 512 && tile.length >= 6 && tile.does_sums && tile.out) {
-        tile.ahead = 0;
+      if (tile.stride * sizeof(T) % 2048 == 0 && tile.rows * sizeof(T) >= 512 && tile.length >= 6 &&
+          tile.does_sums && tile.out) {
+        tile.prefetch_distance = 0;
         return run_along_memory(f, whole, sweep);
       }
     }
@@ -163,7 +165,9 @@ NL_INLINE void run_columns(const Params& params, const cpu::RowTile<T>& given) {
   });
   if (whole * V::size >= given.rows) return;
   out_of_line<Function>(params, given, [=](Function f, Tile& tile) NL_LAMBDA {
-    run_in_batches(f, 1, 1, [&](int64_t, int64_t) NL_LAMBDA { return Columns<T, true>{tile, whole * V::size, 0}; });
+    run_in_batches(f, 1, 1, [&](int64_t, int64_t) NL_LAMBDA {
+      return Columns<T, true>{tile, whole * V::size, 0};
+    });
   });
 }
 
@@ -201,7 +205,8 @@ NL_INLINE void run_stages(const Params& params, const cpu::RowTile<T>& given) {
     if (given.columns) return run_columns<Function>(params, given);
   }
   if constexpr (Function::kIsTuned) {
-    if (given.length <= Function::kMaxBundled * V::width) return run_bundles<Function>(params, given);
+    if (given.length <= Function::kMaxBundled * V::width)
+      return run_bundles<Function>(params, given);
   }
   out_of_line<Function>(params, given, [](Function f, cpu::RowTile<T>& tile) NL_LAMBDA {
     const int64_t each = kept_room(tile, V::size), batch = 1 + kBatchElements / (each + 1);

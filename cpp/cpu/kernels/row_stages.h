@@ -2,8 +2,8 @@
 // result. The build gives each op a translation unit of its own, which calls row_kernels().
 #pragma once
 
-#include "cpu/kernels/frames.h"
 #include "cpu/kernels/pipeline.h"
+#include "cpu/kernels/rescaling.h"
 
 namespace nonlin::NL_ISA {
 namespace {
@@ -21,14 +21,14 @@ struct RowStages {
   /// the hardware's own prefetching is enough along a row.
   static constexpr bool kIsCheap = !kTraits.needs_max;
   /// The registers in a row of a bundle. Each costs a rounding, which longer rows compensate.
-  static constexpr int kMaxBundled = kIsCheap && Info::has_result && !Info::reframes ? 4 : 12;
+  static constexpr int kMaxBundled = kIsCheap && Info::has_result && !Info::rescales ? 4 : 12;
   /// To keep the build short, the others have only the general loops.
   static constexpr bool kIsTuned = kInterleave > 1 && !kTraits.is_rare;
   static constexpr bool has_columns = !kTraits.is_local;
   static constexpr bool has_result = Info::has_result;
-  static constexpr bool overlaps = kIsTuned && has_result && !Info::has_value && !Info::reframes;
+  static constexpr bool overlaps = kIsTuned && has_result && !Info::has_value && !Info::rescales;
   /// Whether taking a row twice changes nothing.
-  static constexpr bool may_repeat = !Info::has_place_sums;
+  static constexpr bool may_repeat = !Info::has_batch_sums;
   static constexpr bool may_go_along_memory = overlaps && kIsCheap && !Info::keeps && may_repeat;
   static constexpr bool kMasks = kTraits.neutral_x != kTraits.neutral_x;
   static constexpr double kPadding = kTraits.needs_max ? -V::infinity
@@ -37,39 +37,40 @@ struct RowStages {
 
   const Op& op;
 
-  template <int kSide>
-  static NL_INLINE V side(auto sweep, auto at) {
-    const RowSide<T>& given = sweep.tile.sides[kSide];
-    V absent = kTraits.absent(kSide);
-    if constexpr (kSide >= kTraits.sides) {
+  template <int kWhich>
+  static NL_INLINE V aux_input(auto sweep, auto at) {
+    const RowAux<T>& given = sweep.tile.aux[kWhich];
+    V absent = kTraits.absent(kWhich);
+    if constexpr (kWhich >= kTraits.aux_count) {
       return absent;
     } else {
       if (given.data)
         return given.is_shared ? sweep.load_shared(at, given.data) : at.load(given.data);
-      return kTraits.has_mask && kSide == 0 ? at.masked(absent) : absent;
+      return kTraits.has_mask && kWhich == 0 ? at.masked(absent) : absent;
     }
   }
 
   static NL_INLINE Element<V> element(auto sweep, auto at) {
     const RowTile<T>& tile = sweep.tile;
-    Element<V> e{
-        at.load(tile.x, kPadding), 0, {side<0>(sweep, at), side<1>(sweep, at), side<2>(sweep, at)}};
-    e.has_mask = tile.sides[0].data || at.is_ragged;
+    Element<V> e{at.load(tile.x, kPadding),
+                 0,
+                 {aux_input<0>(sweep, at), aux_input<1>(sweep, at), aux_input<2>(sweep, at)}};
+    e.has_mask = tile.aux[0].data || at.is_ragged;
     if (kTraits.has_other && (!kTraits.has_labels || tile.other)) e.other = at.load(tile.other);
     return e;
   }
 
   static NL_INLINE typename Info::Known known(auto sweep) {
-    if constexpr (Info::reframes) {
-      return {sweep.get(kFrameScale), sweep.get(kFrameShift), sweep.get(kFrameGain)};
+    if constexpr (Info::rescales) {
+      return {sweep.get(kScale), sweep.get(kShift), sweep.get(kGain)};
     } else {
       return sweep.get(kRowMax);
     }
   }
 
   static NL_INLINE Row finish(const Op& op, auto sweep) {
-    if constexpr (Info::reframes) {
-      return Frames<Function, T>::template finished<Row>(sweep);
+    if constexpr (Info::rescales) {
+      return Rescaling<Function, T>::template finished<Row>(sweep);
     } else {
       Totals<V> totals;
       totals.sums[kTraits.sums - 1] = 0;
@@ -112,21 +113,28 @@ struct RowStages {
     NL_INLINE void visit(auto at) {
       const RowTile<T>& tile = sweep.tile;
       // Keeps the memory busy while the core is: with later inputs, and with this place's result.
-      if ((Sweep::is_strided || !kIsCheap || kTraits.is_local) && tile.ahead != 0 &&
-          !Info::reframes) {
-        at.prefetch(tile.x + tile.ahead);
-        if (kIsCheap && kTraits.has_other) at.prefetch(tile.other + tile.ahead);
+      if ((Sweep::is_strided || !kIsCheap || kTraits.is_local) && tile.prefetch_distance != 0 &&
+          !Info::rescales) {
+        at.prefetch(tile.x + tile.prefetch_distance);
+        if (kIsCheap && kTraits.has_other) at.prefetch(tile.other + tile.prefetch_distance);
         if (tile.out && !tile.stream) at.prefetch(tile.out);
       }
-      if (Info::reframes && tile.ahead != 0 && tile.out && !tile.stream) at.prefetch(tile.out);
+      if (Info::rescales && tile.prefetch_distance != 0 && tile.out && !tile.stream)
+        at.prefetch(tile.out);
       V terms[kTraits.sums];
       V kept = reduce_element(op, element(sweep, at), about_row, terms);
       if (Info::keeps && tile.kept) kept.store(tile.kept + at.kept);
-      for_each_sum(
-          op, [&](int i) NL_LAMBDA { totals[i].add(kMasks ? at.masked(terms[i]) : terms[i]); });
+      for_each_unknown([&](int i)
+                           NL_LAMBDA { totals[i].add(kMasks ? at.masked(terms[i]) : terms[i]); });
     }
     NL_INLINE void finish() {
-      for_each_sum(op, [&](int i) NL_LAMBDA { sweep.put_sum(kSums + i, totals[i]); });
+      for_each_unknown([&](int i) NL_LAMBDA { sweep.put_sum(kSums + i, totals[i]); });
+    }
+    NL_INLINE void for_each_unknown(auto take) const {
+      constexpr unsigned kMayBeKnown = kTraits.has_other ? kTraits.moment_sums : 0;
+      for_each_sum(op, [&](int i) NL_LAMBDA {
+        if (!(kMayBeKnown >> i & 1) || !sweep.tile.knows_moments) take(i);
+      });
     }
   };
 
@@ -139,9 +147,9 @@ struct RowStages {
 
     NL_INLINE V value(auto at) {
       const RowTile<T>& tile = sweep.tile;
-      if (Info::reframes && tile.ahead != 0) {
-        at.prefetch(tile.x + tile.ahead);
-        if (kTraits.has_other) at.prefetch(tile.other + tile.ahead);
+      if (Info::rescales && tile.prefetch_distance != 0) {
+        at.prefetch(tile.x + tile.prefetch_distance);
+        if (kTraits.has_other) at.prefetch(tile.other + tile.prefetch_distance);
       }
       if constexpr (Info::keeps) {
         V unused[kTraits.sums];
@@ -152,11 +160,11 @@ struct RowStages {
         return op.result(row, e);
       } else {
         Element<V> e = element(sweep, at);
-        if constexpr (Info::has_place_sums) {
-          V terms[kPlaceSums];
-          op.place_terms(row, e, terms);
-          if (tile.place_sums[0]) sweep.add_shared(at, tile.place_sums[0], terms[0]);
-          if (tile.place_sums[1]) sweep.add_shared(at, tile.place_sums[1], terms[1]);
+        if constexpr (Info::has_batch_sums) {
+          V terms[kBatchSums];
+          op.batch_terms(row, e, terms);
+          if (tile.batch_sums[0]) sweep.add_shared(at, tile.batch_sums[0], terms[0]);
+          if (tile.batch_sums[1]) sweep.add_shared(at, tile.batch_sums[1], terms[1]);
         }
         return op.result(row, e);
       }
@@ -167,8 +175,8 @@ struct RowStages {
   };
 
   static void run(const Params& params, const RowTile<T>& tile) {
-    if constexpr (Info::reframes) {
-      Frames<Function, T>::run(params, tile, [&](const RowTile<T>& chunk) NL_LAMBDA {
+    if constexpr (Info::rescales) {
+      Rescaling<Function, T>::run(params, tile, [&](const RowTile<T>& chunk) NL_LAMBDA {
         run_stages<RowStages>(params, chunk);
       });
     } else {
@@ -208,19 +216,19 @@ struct RowStages {
     }
     sweep.put(kRowMax, row_max);
     for_each_sum(op, [&](int i) NL_LAMBDA { sweep.put(kSums + i, totals[i].value()); });
-    if constexpr (!Info::reframes) publish(finish(op, sweep), sweep);
+    if constexpr (!Info::rescales) publish(finish(op, sweep), sweep);
   }
 
   static bool merge(const Params& params, const RowTile<T>& tile, int64_t blocks,
-                    bool may_reframe) {
+                    bool may_rescale) {
     Op op = make_op<Op>(params);
     for (int64_t row = 0; row < tile.rows; row += tile.columns ? V::size : 1) {
       tile.columns ? merge_sweep(op, Columns<T, false>{tile, row, 0}, blocks)
                    : merge_sweep(op, SingleRow<T>{tile, row, 0}, blocks);
     }
-    if constexpr (Info::reframes)
-      return Frames<Function, T>::conclude(make_op<Function<Register<T>>>(params), tile, blocks,
-                                           may_reframe);
+    if constexpr (Info::rescales)
+      return Rescaling<Function, T>::conclude(make_op<Function<Register<T>>>(params), tile, blocks,
+                                              may_rescale);
     return true;
   }
 
@@ -231,8 +239,8 @@ struct RowStages {
             Info::keeps,
             has_result,
             Info::has_value,
-            Info::has_place_sums,
-            Info::reframes,
+            Info::has_batch_sums,
+            Info::rescales,
             overlaps};
   }
 };

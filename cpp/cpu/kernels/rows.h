@@ -12,9 +12,9 @@ namespace nonlin::cpu {
 /// What a tile keeps for each row: the members of Totals, and what finish() gives the caller.
 enum RowField {
   kRowMax,
-  kFrameScale,
-  kFrameShift,
-  kFrameGain,
+  kScale,
+  kShift,
+  kGain,
   kSums,
   kDvalue = kSums + kMaxRowSums,
   kLabelX,
@@ -22,13 +22,13 @@ enum RowField {
   kIsIgnored,
   kValue,
   kAtLabel,
-  /// An op that reframes has none of the last six, and keeps up to eight members of its Row here.
+  /// An op that rescales has none of the last six, and keeps up to eight members of its Row here.
   kFinished = kDvalue,
   kRowFields = kFinished + 8,
 };
 
 template <class T>
-struct RowSide {
+struct RowAux {
   /// Null if the call lacks it.
   const T* data;
   /// All rows share one number for each place. Otherwise it lies as x does.
@@ -46,19 +46,21 @@ struct RowTile {
   int64_t line_room;
   /// With both the tile holds its rows whole, and they are finished even if there is no `out`.
   bool does_sums, does_result;
+  /// The fields already hold the op's moment_sums.
+  bool knows_moments;
 
   /// All but `x` may be null.
   const T *x, *other;
-  RowSide<T> sides[kMaxSides];
+  RowAux<T> aux[kMaxAux];
   /// What is added to, for each place. They need `out`.
-  T* place_sums[kPlaceSums];
+  T* batch_sums[kBatchSums];
   /// For what reduce() returns, in an order of its own.
   T* kept;
   T* out;
   /// Write `out` past the caches. The caller fences.
   bool stream;
   /// How many elements ahead to fetch the inputs, or 0 to leave that to the hardware.
-  int64_t ahead;
+  int64_t prefetch_distance;
 
   /// Field f of row r is at f * pitch + r. In `columns` the pitch is a multiple of kStep.
   T* fields;
@@ -69,10 +71,10 @@ template <class T>
 struct RowKernel {
   void (*run)(const Params&, const RowTile<T>&);
   /// Merges the sums of so many blocks, whose fields follow each other, and finishes their rows.
-  /// Or it gives the blocks new frames, if it may, and returns false.
-  bool (*merge)(const Params&, const RowTile<T>&, int64_t blocks, bool may_reframe);
+  /// Or it gives the blocks new scalings, if it may, and returns false.
+  bool (*merge)(const Params&, const RowTile<T>&, int64_t blocks, bool may_rescale);
   RowTraits traits;
-  bool keeps, has_result, has_value, has_place_sums, reframes;
+  bool keeps, has_result, has_value, has_batch_sums, rescales;
   /// Whether it works on three long rows at once. For a loss that was measured to be slower.
   bool overlaps;
 };

@@ -1,8 +1,8 @@
 // Four ways to take vectors through some of a tile's rows, with one interface:
 //
 //   for_each(visit)       calls visit(position) until the rows are covered
-//   spot(position)        where the vector at that position is
-//   fill(out, value)      stores value(spot) at every position
+//   cursor(position)      where the vector at that position is
+//   fill(out, value)      stores value(cursor) at every position
 //   Total                 a sum that keeps its accuracy
 //   put_sum(field, sum)   stores each row's total
 //   put_max(field, x)     stores each row's maximum, of what was kept lane by lane
@@ -11,7 +11,7 @@
 //   load_shared(at, run)  loads from a run with one number for each place, which all rows share
 //   add_shared(at, ...)   adds to such a run
 //
-// A spot is a Place with `kept`, where its whole vector may be kept from one step to the next.
+// A cursor is a Place with `kept`, where its whole vector may be kept from one step to the next.
 #pragma once
 
 #include "cpu/kernels/rows.h"
@@ -37,7 +37,7 @@ NL_INLINE void for_each_position(int64_t length, Visit visit) {
 }
 
 template <class V, bool kRagged>
-struct Spot : Place<V, kRagged> {
+struct Cursor : Place<V, kRagged> {
   int64_t kept, along;
 };
 
@@ -55,7 +55,7 @@ struct RowBundle {
   int64_t first_row, first_kept;
 
   template <bool kRagged>
-  struct Spots {
+  struct Cursors {
     static constexpr bool is_ragged = kRagged;
     int64_t offset, step, count, kept, in_order, along;
 
@@ -70,7 +70,7 @@ struct RowBundle {
     NL_INLINE void store(T* run, V values) const {
       values.for_each_register([&](int index, R part) NL_LAMBDA { in(index).store(run, part); });
     }
-    /// The bundle's memory in its own order, which is not the order of the spots.
+    /// The bundle's memory in its own order, which is not the order of the cursors.
     NL_INLINE void prefetch(const T* run) const {
       if constexpr (!kRagged) Place<V, false>{in_order, V::size}.prefetch(run);
     }
@@ -84,7 +84,7 @@ struct RowBundle {
     }
   }
   template <bool kRagged>
-  NL_INLINE Spots<kRagged> spot(Position<kRagged> at) const {
+  NL_INLINE Cursors<kRagged> cursor(Position<kRagged> at) const {
     return {first_row * tile.stride + at.along,
             kRowStep * tile.stride,
             at.count,
@@ -93,19 +93,20 @@ struct RowBundle {
             at.along};
   }
   template <bool kRagged>
-  NL_INLINE V load_shared(Spots<kRagged> at, const T* run) const {
+  NL_INLINE V load_shared(Cursors<kRagged> at, const T* run) const {
     R shared = Place<R, kRagged>{at.along, at.count}.load(run);
     return V::generate([&](int) NL_LAMBDA { return shared; });
   }
   template <bool kRagged>
-  NL_INLINE void add_shared(Spots<kRagged> at, T* run, V terms) const {
+  NL_INLINE void add_shared(Cursors<kRagged> at, T* run, V terms) const {
     Place<R, kRagged> place{at.along, at.count};
     place.store(run,
                 place.load(run) + (kRowStep ? across_registers(terms, kAdd) : R::of(terms.r[0])));
   }
   template <class Value>
   NL_INLINE void fill(T* out, Value value) const {
-    for_each([&](auto position) NL_LAMBDA { spot(position).store(out, value(spot(position))); });
+    for_each([&](auto position)
+                 NL_LAMBDA { cursor(position).store(out, value(cursor(position))); });
   }
 
   NL_INLINE T* numbers(int64_t field) const { return tile.fields + field * tile.pitch + first_row; }
@@ -144,15 +145,15 @@ struct SingleRow {
 
   NL_INLINE void for_each(auto visit) const { for_each_position<V::size>(tile.length, visit); }
   template <bool kRagged>
-  NL_INLINE Spot<V, kRagged> spot(Position<kRagged> at) const {
+  NL_INLINE Cursor<V, kRagged> cursor(Position<kRagged> at) const {
     return {{row * tile.stride + at.along, at.count}, first_kept + at.along, at.along};
   }
   template <bool kRagged>
-  NL_INLINE V load_shared(Spot<V, kRagged> at, const T* run) const {
+  NL_INLINE V load_shared(Cursor<V, kRagged> at, const T* run) const {
     return Place<V, kRagged>{at.along, at.count}.load(run);
   }
   template <bool kRagged>
-  NL_INLINE void add_shared(Spot<V, kRagged> at, T* run, V terms) const {
+  NL_INLINE void add_shared(Cursor<V, kRagged> at, T* run, V terms) const {
     Place<V, kRagged>{at.along, at.count}.store(run, load_shared(at, run) + terms);
   }
   /// Starts with a short store, so that the others are aligned.
@@ -163,11 +164,11 @@ struct SingleRow {
     const int64_t head = -uintptr_t(start) % sizeof(R) / sizeof(T);
     int64_t at = 0;
     for (int64_t ragged = head < tile.length ? head : tile.length;; ragged = tile.length - at) {
-      auto end = spot(Position<true>{at, ragged});
+      auto end = cursor(Position<true>{at, ragged});
       if (ragged > 0) end.store(out, value(end));
       if ((at += ragged) == tile.length) return;
       for (; at + V::size <= tile.length; at += V::size) {
-        V values = value(spot(Position<false>{at, V::size}));
+        V values = value(cursor(Position<false>{at, V::size}));
         tile.stream ? values.stream(start + at) : values.store(start + at);
       }
     }
@@ -196,7 +197,7 @@ struct Columns {
   int64_t first_row, first_kept;
 
   NL_INLINE void for_each(auto visit) const { for_each_position<1>(tile.length, visit); }
-  NL_INLINE Spot<V, kRagged> spot(auto at) const {
+  NL_INLINE Cursor<V, kRagged> cursor(auto at) const {
     return {{at.along * tile.stride + first_row, tile.rows - first_row},
             first_kept + at.along * V::size,
             at.along};
@@ -207,7 +208,8 @@ struct Columns {
   }
   template <class Value>
   NL_INLINE void fill(T* out, Value value) const {
-    for_each([&](auto position) NL_LAMBDA { spot(position).store(out, value(spot(position))); });
+    for_each([&](auto position)
+                 NL_LAMBDA { cursor(position).store(out, value(cursor(position))); });
   }
 
   NL_INLINE T* numbers(int64_t field) const { return tile.fields + field * tile.pitch + first_row; }
@@ -235,7 +237,7 @@ struct FoldedColumns {
     int64_t offset, count, kept;
   };
   template <bool kRagged>
-  struct FoldedSpot : Spot<V, kRagged> {
+  struct FoldedCursor : Cursor<V, kRagged> {
     NL_INLINE void store(T* run, V values) const {
       store_first(run + this->offset, this->count, values);
     }
@@ -252,10 +254,10 @@ struct FoldedColumns {
     }
   }
   template <bool kRagged>
-  NL_INLINE FoldedSpot<kRagged> spot(At<kRagged> at) const {
+  NL_INLINE FoldedCursor<kRagged> cursor(At<kRagged> at) const {
     return {{{at.offset, at.count}, at.kept, at.kept / V::size * fold}};
   }
-  /// The loop gives such a tile no shared side.
+  /// The loop gives such a tile no shared auxiliary input.
   NL_INLINE V load_shared(auto, const T*) const { __builtin_unreachable(); }
   NL_INLINE void add_shared(auto at, T* run, V terms) const {
     T lanes[V::size];
@@ -269,7 +271,8 @@ struct FoldedColumns {
   }
   template <class Value>
   NL_INLINE void fill(T* out, Value value) const {
-    for_each([&](auto position) NL_LAMBDA { spot(position).store(out, value(spot(position))); });
+    for_each([&](auto position)
+                 NL_LAMBDA { cursor(position).store(out, value(cursor(position))); });
   }
 
   NL_INLINE T* numbers(int64_t field) const { return tile.fields + field * tile.pitch; }

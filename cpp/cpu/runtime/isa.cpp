@@ -43,7 +43,9 @@ std::vector<Isa> detect() {
 #ifdef NL_HAS_NEON
   isas.push_back({"neon", &neon::kernels});
 #endif
+#ifdef NL_HAS_PORTABLE
   isas.push_back({"portable", &portable::kernels});
+#endif
 #ifdef NL_HAS_PORTABLE512
   isas.push_back({"portable512", &portable512::kernels, true});
 #endif
@@ -52,7 +54,7 @@ std::vector<Isa> detect() {
 
 // Never destroyed: a daemon thread may still be in a call when the process exits.
 const std::vector<Isa>& usable = *new std::vector<Isa>(detect());
-std::atomic<const Isa*> selected = &usable.front();
+std::atomic<const Isa*> selected = usable.data();
 
 }  // namespace
 

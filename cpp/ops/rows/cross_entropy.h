@@ -26,7 +26,7 @@ struct CrossEntropy {
                                        .needs_max = true,
                                        .has_other = kDense,
                                        .has_labels = true,
-                                       .sides = kDense,
+                                       .aux_count = kDense,
                                        .neutral_x = kDense ? V::nan : -V::infinity};
   struct Row {
     V value, at_label;
@@ -78,7 +78,7 @@ struct CrossEntropy {
   }
 
   static NL_INLINE V half_gap(V max, V x) { return fma(x, -0.5, 0.5 * max); }
-  NL_INLINE V coefficient(Element<V> e) const { return fma(e.other, keep, spread) * e.sides[0]; }
+  NL_INLINE V coefficient(Element<V> e) const { return fma(e.other, keep, spread) * e.aux[0]; }
 };
 
 template <class V>

@@ -43,7 +43,7 @@ template <class V>
 struct MaskedLogSumExp : LogSumExp<V> {
   static constexpr RowTraits traits = {.sums = 2,
                                        .needs_max = true,
-                                       .sides = 1,
+                                       .aux_count = 1,
                                        .has_mask = true,
                                        .is_rare = true,
                                        .neutral_x = -V::infinity};
@@ -64,7 +64,7 @@ struct MaskedLogSumExp : LogSumExp<V> {
   NL_INLINE V result(Row row, Element<V> kept) const { return kept.masked(kept.x * row.scale, 0); }
 };
 
-/// Of the sum of b exp(x), where b is side 1. The parameter says what the value is.
+/// Of the sum of b exp(x), where b is aux 1. The parameter says what the value is.
 template <class V>
 struct WeightedLogSumExp {
   enum Wanted { kLogarithm, kLogarithmOfMagnitude, kSign };
@@ -72,7 +72,7 @@ struct WeightedLogSumExp {
   static constexpr int kMaxima = 0, kMagnitudes = 1, kRest = 2;
   static constexpr RowTraits traits = {.sums = 3,
                                        .needs_max = true,
-                                       .sides = 2,
+                                       .aux_count = 2,
                                        .has_mask = true,
                                        .is_rare = true,
                                        .neutral_x = -V::infinity};
@@ -83,12 +83,10 @@ struct WeightedLogSumExp {
   Wanted wanted;
 
   NL_INLINE explicit WeightedLogSumExp(const Params& p) : wanted(Wanted(int(p[0]))) {}
-  static NL_INLINE MaskOf<V> is_left_out(Element<V> e) {
-    return e.is_left_out() | (e.sides[1] == 0);
-  }
+  static NL_INLINE MaskOf<V> is_left_out(Element<V> e) { return e.is_left_out() | (e.aux[1] == 0); }
   NL_INLINE V key(Element<V> e) const { return select(is_left_out(e), -V::infinity, e.x); }
   NL_INLINE V reduce(Element<V> e, V max, V* terms) const {
-    V x = key(e), b = e.masked(e.sides[1], 0), term = b * exp(x - max, 0);
+    V x = key(e), b = e.masked(e.aux[1], 0), term = b * exp(x - max, 0);
     terms[kMaxima] = select(x == max, b, 0);
     terms[kMagnitudes] = abs(terms[kMaxima]);
     terms[kRest] = select(x == max, 0, term);

@@ -1,9 +1,9 @@
 // RMS norm and layer norm. The parameters are eps, the rows' length, and whether to take the mean
-// away. Side 0 is the weight, and side 1 the bias.
+// away. Aux 0 is the weight, and aux 1 the bias.
 //
-// One sweep gives the sums of d and d^2, for d = x in the row's frame. If the squares have left the
-// type's range, or the mean is so large that the variance would cancel, the frame is moved and the
-// sums are taken again. Its scale is a power of two, so that d is exact where it matters.
+// One sweep gives the sums of d and d^2, for d = x in the row's scaling. If the squares have left
+// the type's range, or the mean is so large that the variance would cancel, the scaling is moved
+// and the sums are taken again. Its scale is a power of two, so that d is exact where it matters.
 #pragma once
 
 #include "math/roots.h"
@@ -13,9 +13,10 @@ namespace nonlin::NL_ISA {
 
 template <class V>
 struct Standardized {
-  /// Those of a Frame.
+  /// Those of a Scaling.
   V scale, shift;
-  /// The first is in that frame. The second is what the frame has left of the mean, in deviations.
+  /// The first is in that scaling. The second is what the scaling has left of the mean, in
+  /// deviations.
   V inverse_deviation, offset;
 
   NL_INLINE V of(V x) const { return fma(fma(x, scale, -shift), inverse_deviation, -offset); }
@@ -37,37 +38,37 @@ struct Moments {
   NL_INLINE V mean(const Totals<V>& totals) const {
     return is_centred ? totals.sums[kDeviations] * share : V(0);
   }
-  NL_INLINE V padded(V variance, Frame<V> frame) const {
-    return fma(eps * frame.scale, frame.scale, variance);
+  NL_INLINE V padded(V variance, Scaling<V> scaling) const {
+    return fma(eps * scaling.scale, scaling.scale, variance);
   }
 
-  NL_INLINE MaskOf<V> reframe(const Totals<V>& totals, Frame<V>& next) const {
-    Frame<V> frame = totals.frame;
-    V m = mean(totals), mean_square = totals.sums[0] * share, size = padded(mean_square, frame);
-    auto overflows = ((size == V::infinity) | is_nan(size)) & (frame.scale == 1);
+  NL_INLINE MaskOf<V> rescale(const Totals<V>& totals, Scaling<V>& next) const {
+    Scaling<V> scaling = totals.scaling;
+    V m = mean(totals), mean_square = totals.sums[0] * share, size = padded(mean_square, scaling);
+    auto overflows = ((size == V::infinity) | is_nan(size)) & (scaling.scale == 1);
     auto underflows =
-        (size < kLeast) & (abs(frame.shift) < kSmallShift) & (frame.scale < kGrow * kGrow);
-    V centre = frame.shift + m;
-    auto cancels = (m * m >= 0.6 * mean_square) & (abs(centre - frame.shift) > 0);
+        (size < kLeast) & (abs(scaling.shift) < kSmallShift) & (scaling.scale < kGrow * kGrow);
+    V centre = scaling.shift + m;
+    auto cancels = (m * m >= 0.6 * mean_square) & (abs(centre - scaling.shift) > 0);
     V factor = select(overflows, kShrink, select(underflows, kGrow, V(1)));
-    next = {
-        frame.scale * factor,
-        select(overflows | underflows, frame.shift * factor, select(cancels, centre, frame.shift)),
-        frame.gain};
+    next = {scaling.scale * factor,
+            select(overflows | underflows, scaling.shift * factor,
+                   select(cancels, centre, scaling.shift)),
+            scaling.gain};
     return overflows | underflows | cancels;
   }
 
   NL_INLINE Standardized<V> standardized(const Totals<V>& totals) const {
-    Frame<V> frame = totals.frame;
+    Scaling<V> scaling = totals.scaling;
     V m = mean(totals), variance = max(fma(-m, m, totals.sums[0] * share), 0);
-    V inverse = inverse_sqrt(padded(variance, frame));
-    auto is_shrunk = frame.scale < 1;
+    V inverse = inverse_sqrt(padded(variance, scaling));
+    auto is_shrunk = scaling.scale < 1;
     if (__builtin_expect(!any(is_shrunk), true))
-      return {frame.scale, frame.shift, inverse, m * inverse};
+      return {scaling.scale, scaling.shift, inverse, m * inverse};
     // So small a scale would lose the row's small entries, and beside no variance it has lost eps.
     auto is_constant = is_shrunk & (variance == 0);
-    V back = select(is_shrunk, select(is_constant, 1, V(0x1p-8)) / frame.scale, 1);
-    return {frame.scale * back, frame.shift * back,
+    V back = select(is_shrunk, select(is_constant, 1, V(0x1p-8)) / scaling.scale, 1);
+    return {scaling.scale * back, scaling.shift * back,
             select(is_constant, inverse_sqrt(eps), inverse / back),
             select(is_constant, 0, m * inverse)};
   }
@@ -75,31 +76,32 @@ struct Moments {
 
 template <class V>
 struct Norm : Moments<V, 1> {
-  static constexpr RowTraits traits = {.sums = 2, .sides = 2, .addend = 1};
+  static constexpr RowTraits traits = {.sums = 2, .aux_count = 2, .addend = 1, .moment_sums = 0b11};
   using Moments<V, 1>::Moments;
 
   NL_INLINE int sums_in_use() const { return 1 + this->is_centred; }
-  NL_INLINE void reduce(Element<V> e, Frame<V> frame, V* terms) const {
-    V d = terms[1] = frame.of(e.x);
+  NL_INLINE void reduce(Element<V> e, Scaling<V> scaling, V* terms) const {
+    V d = terms[1] = scaling.of(e.x);
     terms[0] = d * d;
   }
   NL_INLINE Standardized<V> finish(const Totals<V>& totals) const {
     return this->standardized(totals);
   }
   NL_INLINE V result(Standardized<V> row, Element<V> e) const {
-    return fma(row.of(e.x), e.sides[0], e.sides[1]);
+    return fma(row.of(e.x), e.aux[0], e.aux[1]);
   }
 };
 
 /// With z the standardized x and g = dy weight, dx = (g - mean(g) - z mean(g z)) / deviation. An
-/// RMS norm has no mean(g). The place sums are the gradients of the weight and the bias.
+/// RMS norm has no mean(g). The batch sums are the gradients of the weight and the bias.
 ///
-/// The sums take g times the frame's gain. The first gain is so large that an underflow costs dx
+/// The sums take g times the scaling's gain. The first gain is so large that an underflow costs dx
 /// less than the smallest number, unless the deviation is tiny.
 template <class V>
 struct NormBackward : Moments<V, 2> {
   static constexpr int kProducts = 1, kGradients = 3;
-  static constexpr RowTraits traits = {.sums = 4, .has_other = true, .sides = 1};
+  static constexpr RowTraits traits = {
+      .sums = 4, .has_other = true, .aux_count = 1, .moment_sums = 0b101};
   struct Row {
     Standardized<V> z;
     /// The last takes the gain away again, and divides by the deviation.
@@ -108,39 +110,39 @@ struct NormBackward : Moments<V, 2> {
   using Moments<V, 2>::Moments;
 
   NL_INLINE int sums_in_use() const { return this->is_centred ? 4 : 2; }
-  NL_INLINE void reduce(Element<V> e, Frame<V> frame, V* terms) const {
-    V d = terms[2] = frame.of(e.x), g = terms[kGradients] = e.other * frame.gain * e.sides[0];
+  NL_INLINE void reduce(Element<V> e, Scaling<V> scaling, V* terms) const {
+    V d = terms[2] = scaling.of(e.x), g = terms[kGradients] = e.other * scaling.gain * e.aux[0];
     terms[0] = d * d;
     terms[kProducts] = g * d;
   }
-  NL_INLINE MaskOf<V> reframe(const Totals<V>& totals, Frame<V>& next) const {
+  NL_INLINE MaskOf<V> rescale(const Totals<V>& totals, Scaling<V>& next) const {
     constexpr double kFirst = kFirstGain<typename V::Scalar>;
     // The gain jumps up at most once, and its steps down from there miss the first one.
     constexpr double kHighestGain = V::is_single ? 0x1p121 : 0x1p1001,
                      kStep = V::is_single ? 0x1p-48 : 0x1p-350,
                      kLowGain = V::is_single ? 0x1p-100 : 0x1p-720;
     constexpr double kFaint = V::smallest_normal * kFirst, kLarge = V::largest * kStep;
-    auto moves = Moments<V, 2>::reframe(totals, next);
-    Frame<V> frame = totals.frame;
-    V size = this->padded(totals.sums[0] * this->share, frame);
+    auto moves = Moments<V, 2>::rescale(totals, next);
+    Scaling<V> scaling = totals.scaling;
+    V size = this->padded(totals.sums[0] * this->share, scaling);
     V products = abs(totals.sums[kProducts] * this->share);
     V gradients = this->is_centred ? abs(totals.sums[kGradients] * this->share) : V(0);
-    auto is_first = frame.gain == kFirst;
-    auto grows = is_first & (products < kFaint) & (size * kFirst < frame.scale * frame.scale);
+    auto is_first = scaling.gain == kFirst;
+    auto grows = is_first & (products < kFaint) & (size * kFirst < scaling.scale * scaling.scale);
     // A deviation that has overflowed would make the last factor subnormal.
     auto shrinks = (products > kLarge * min(size, 1)) | (gradients > kLarge) |
-                   is_nan(products + gradients) | (is_first & (frame.scale < 1));
+                   is_nan(products + gradients) | (is_first & (scaling.scale < 1));
     if (__builtin_expect(!any(grows | shrinks), true)) return moves;
 
     // This waits until the squares are in range, and then brings their mean near 1.
-    V gain = select(shrinks, select(is_first, 1, frame.gain * kStep), kHighestGain);
-    auto changes = (grows | shrinks) & (next.scale == frame.scale) & (frame.gain > kLowGain) &
+    V gain = select(shrinks, select(is_first, 1, scaling.gain * kStep), kHighestGain);
+    auto changes = (grows | shrinks) & (next.scale == scaling.scale) & (scaling.gain > kLowGain) &
                    (size < V::infinity);
     V to_one = select(totals.sums[0] > 0, bits_and(1 / sqrt(size), V::infinity), 1);
-    V scale = clamp(frame.scale * to_one, V::smallest_normal, 1 / V::smallest_normal);
+    V scale = clamp(scaling.scale * to_one, V::smallest_normal, 1 / V::smallest_normal);
     next = {select(changes, scale, next.scale),
-            select(changes, frame.shift * (scale / frame.scale), next.shift),
-            select(changes, gain, frame.gain)};
+            select(changes, scaling.shift * (scale / scaling.scale), next.shift),
+            select(changes, gain, scaling.gain)};
     return moves | changes;
   }
   NL_INLINE Row finish(const Totals<V>& totals) const {
@@ -148,17 +150,17 @@ struct NormBackward : Moments<V, 2> {
     V mean_gradient = this->is_centred ? totals.sums[kGradients] * this->share : V(0);
     V covariance = fma(-this->mean(totals), mean_gradient, totals.sums[kProducts] * this->share);
     V inverse = z.inverse_deviation;
-    if (__builtin_expect(any(totals.frame.scale < 1), false)) {
-      inverse = min(inverse * (z.scale / totals.frame.scale), V::largest);
+    if (__builtin_expect(any(totals.scaling.scale < 1), false)) {
+      inverse = min(inverse * (z.scale / totals.scaling.scale), V::largest);
     }
-    V gain = totals.frame.gain;
+    V gain = totals.scaling.gain;
     return {z, gain, mean_gradient, covariance * inverse, z.inverse_deviation / gain * z.scale};
   }
   NL_INLINE V result(Row row, Element<V> e) const {
-    V g = e.other * row.gain * e.sides[0];
+    V g = e.other * row.gain * e.aux[0];
     return fma(-row.z.of(e.x), row.alignment, g - row.mean_gradient) * row.factor;
   }
-  NL_INLINE void place_terms(Row row, Element<V> e, V* terms) const {
+  NL_INLINE void batch_terms(Row row, Element<V> e, V* terms) const {
     terms[0] = e.other * row.z.of(e.x);
     terms[1] = e.other;
   }

@@ -21,10 +21,11 @@
 // An op may also have:
 //
 //   V key(Element<V> e)                          what the maximum is taken of, if that is not x
-//   void place_terms(Row, Element<V>, V* terms)  the element's terms of the call's place sums
-//   MaskOf<V> reframe(Totals<V>, Frame<V>& next) where the sums have to be taken again, in the
-//                                                frame `next`. reduce() then gets the row's Frame
-//                                                in place of `max`, and Row may hold only Vs.
+//   void batch_terms(Row, Element<V>, V* terms)  the element's terms of the call's batch sums
+//   MaskOf<V> rescale(Totals<V>, Scaling<V>& next)
+//                                                where the sums have to be taken again, with the
+//                                                scaling `next`. reduce() then gets the row's
+//                                                Scaling for `max`, and Row may hold only Vs.
 #pragma once
 
 #include "core/rows.h"
@@ -34,8 +35,8 @@ namespace nonlin {
 
 inline constexpr int kMaxRowSums = 4;
 /// How often a row's sums are taken again at most. No op asks for as many.
-inline constexpr int kMaxReframes = 16;
-/// The gain of a row's first frame.
+inline constexpr int kMaxRescales = 16;
+/// The gain of a row's first scaling.
 template <class T>
 inline constexpr double kFirstGain = sizeof(T) == 4 ? 0x1p24 : 0x1p200;
 
@@ -44,11 +45,11 @@ struct RowTraits {
   /// Whether `max` is the row's largest x. It is never -infinity, so that x - max is not NaN.
   bool needs_max = false;
   bool has_other = false, has_labels = false;
-  /// How many of the call's sides it reads. With labels, the weights are side 0.
-  int sides = 0;
-  /// Side 0 is 0 where an element is left out, as the lanes past a row's end then are.
+  /// How many of the call's auxiliary inputs it reads. With labels, the weights are aux 0.
+  int aux_count = 0;
+  /// Aux 0 is 0 where an element is left out, as the lanes past a row's end then are.
   bool has_mask = false;
-  /// The side that is 0 if the call lacks it. The others are then 1.
+  /// The auxiliary input that is 0 if the call lacks it. The others are then 1.
   int addend = -1;
   /// An element's result does not depend on the sums, so that a long row takes one pass. A CPU
   /// is tuned for its having one row.
@@ -59,19 +60,23 @@ struct RowTraits {
   bool is_value_gradient = false;
   /// Its last sum is a MeanOfSums's shrunk one. A CPU takes that only once a value is not finite.
   bool has_shrunk_sum = false;
+  /// A bit for each of the two sums that, with the scale and the shift, are a row's moments.
+  unsigned moment_sums = 0;
   /// An x whose terms are all 0 beside an `other` of 0, if there is one. A CPU fills the lanes past
   /// a row's end with it, and otherwise has to mask their terms.
   double neutral_x = std::numeric_limits<double>::quiet_NaN();
 
-  NL_INLINE constexpr double absent(int side) const { return side == addend ? 0 : 1; }
+  NL_INLINE constexpr double absent(int which) const { return which == addend ? 0 : 1; }
   constexpr bool may_lack_other() const { return has_other && has_labels; }
   /// Throws unless the call has the inputs that the op reads.
   void check(const RowCall& call) const {
     require(has_other == bool(call.other) || may_lack_other(),
             "wrong number of inputs for this op");
     require(has_labels || !(call.labels || call.weights), "this op takes no labels");
-    for (int i = has_labels ? 0 : sides; i < kMaxSides; ++i) {
-      require(!call.sides[i], "too many inputs for this op");
+    require(moment_sums || !(call.moments || call.known_moments), "this op has no moments");
+    require(has_other || !call.known_moments, "only a backward takes moments");
+    for (int i = has_labels ? 0 : aux_count; i < kMaxAux; ++i) {
+      require(!call.aux[i], "too many inputs for this op");
     }
   }
 };
@@ -83,11 +88,11 @@ namespace nonlin::NL_ISA {
 /// An op with labels may get no `other`, which is then 0.
 template <class V>
 struct Element {
-  V x, other, sides[kMaxSides];
+  V x, other, aux[kMaxAux];
   /// For an op with a mask: false if no lane can be left out.
   bool has_mask = true;
 
-  NL_INLINE MaskOf<V> is_left_out() const { return sides[0] == 0; }
+  NL_INLINE MaskOf<V> is_left_out() const { return aux[0] == 0; }
   NL_INLINE V masked(V value, V if_left_out) const {
     return has_mask ? select(is_left_out(), if_left_out, value) : value;
   }
@@ -95,7 +100,7 @@ struct Element {
 
 /// A change of units for one row. At first it is none for x. `gain` is a factor for `other`.
 template <class V>
-struct Frame {
+struct Scaling {
   V scale, shift, gain;
 
   NL_INLINE V of(V x) const { return fma(x, scale, -shift); }
@@ -104,7 +109,7 @@ struct Frame {
 template <class V>
 struct Totals {
   V max, sums[kMaxRowSums];
-  Frame<V> frame;
+  Scaling<V> scaling;
   /// The gradient for the row's value, over a mean's divisor.
   V dvalue;
   /// Without a label these are 0. For one that is out of range they are NaN.
@@ -115,14 +120,14 @@ struct Totals {
 template <class Op, class V>
 struct RowOpInfo {
   using Row = decltype(std::declval<Op>().finish(Totals<V>()));
-  static constexpr bool reframes =
-      requires(Op op, Frame<V> next) { op.reframe(Totals<V>(), next); };
+  static constexpr bool rescales =
+      requires(Op op, Scaling<V> next) { op.rescale(Totals<V>(), next); };
   /// What reduce() is told about the row.
-  using Known = std::conditional_t<reframes, Frame<V>, V>;
+  using Known = std::conditional_t<rescales, Scaling<V>, V>;
   static constexpr bool keeps =
       !std::is_void_v<decltype(std::declval<Op>().reduce(Element<V>(), Known(), nullptr))>;
-  static constexpr bool has_place_sums =
-      requires(Op op, Row row) { op.place_terms(row, Element<V>(), nullptr); };
+  static constexpr bool has_batch_sums =
+      requires(Op op, Row row) { op.batch_terms(row, Element<V>(), nullptr); };
   static constexpr bool has_result = requires(Op op, Row row) { op.result(row, Element<V>()); };
   static constexpr bool has_value = requires(Row row) { row.value; };
 };

@@ -42,7 +42,7 @@ struct Temperature {
 template <class V>
 struct ScaledSoftmax : Softmax<V> {
   static constexpr RowTraits traits = {
-      .sums = 1, .needs_max = true, .sides = 1, .has_mask = true, .neutral_x = -V::infinity};
+      .sums = 1, .needs_max = true, .aux_count = 1, .has_mask = true, .neutral_x = -V::infinity};
   struct Row {
     V inverse_sum;
     bool keeps_zeros;
@@ -71,7 +71,7 @@ template <class V>
 struct ScaledLogSoftmax : LogSoftmax<V> {
   static constexpr RowTraits traits = {.sums = 2,
                                        .needs_max = true,
-                                       .sides = 1,
+                                       .aux_count = 1,
                                        .has_mask = true,
                                        .is_rare = true,
                                        .neutral_x = -V::infinity};
@@ -96,8 +96,12 @@ struct ScaledLogSoftmax : LogSoftmax<V> {
 template <class V, bool kLog>
 struct ScaledSoftmaxGradient : SoftmaxGradient<V, kLog> {
   using Plain = SoftmaxGradient<V, kLog>;
-  static constexpr RowTraits traits = {
-      .sums = 2, .has_other = true, .sides = 1, .has_mask = true, .is_rare = kLog, .neutral_x = 0};
+  static constexpr RowTraits traits = {.sums = 2,
+                                       .has_other = true,
+                                       .aux_count = 1,
+                                       .has_mask = true,
+                                       .is_rare = kLog,
+                                       .neutral_x = 0};
   V scale;
 
   NL_INLINE explicit ScaledSoftmaxGradient(const Params& p) : Plain(p), scale(p[1]) {}

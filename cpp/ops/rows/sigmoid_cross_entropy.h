@@ -7,13 +7,13 @@
 
 namespace nonlin::NL_ISA {
 
-/// `other` is the target, and the sides are weight, pos_weight and dloss. The result is the
-/// gradient if that is wanted, and otherwise each element's loss.
+/// `other` is the target, and the auxiliary inputs are weight, pos_weight and dloss. The result is
+/// the gradient if that is wanted, and otherwise each element's loss.
 template <class V>
 struct SigmoidCrossEntropy : MeanOfSums<V> {
   static constexpr RowTraits traits = {.sums = 2,
                                        .has_other = true,
-                                       .sides = 3,
+                                       .aux_count = 3,
                                        .is_local = true,
                                        .is_rare = true,
                                        .has_shrunk_sum = true};
@@ -27,7 +27,7 @@ struct SigmoidCrossEntropy : MeanOfSums<V> {
         share(1 / p[2]) {}
 
   NL_INLINE V reduce(Element<V> e, V, V* terms) const {
-    V a = e.sides[0] * (1 - e.other), b = e.sides[0] * e.sides[1] * e.other;
+    V a = e.aux[0] * (1 - e.other), b = e.aux[0] * e.aux[1] * e.other;
     V tail = tail_of(e.x);
     auto is_negative = e.x < 0;
     // The coefficient of the side on which the logit is wrong, and that of the other.
@@ -43,7 +43,7 @@ struct SigmoidCrossEntropy : MeanOfSums<V> {
     }
     if (!wants_gradient) return terms[0];
     V slope = divided_near_one(fma(-right, tail, wrong), 1 + tail);
-    return select(is_negative, -slope, slope) * (e.sides[2] * share);
+    return select(is_negative, -slope, slope) * (e.aux[2] * share);
   }
   NL_INLINE V result(typename MeanOfSums<V>::Row, Element<V> kept) const { return kept.x; }
 

@@ -14,14 +14,14 @@ struct RowLaunch : scalar::RowOpInfo<Op, V> {
                                   !traits.may_lack_other() && !traits.is_rare;
   /// What a thread holds. Element by element, the addresses take registers too.
   template <class Row>
-  static constexpr int items = scalar::RowOpInfo<Op, V>::has_place_sums ? 64 / sizeof(T)
-                               : traits.has_other || ((traits.sides > 0 || traits.has_labels) &&
+  static constexpr int items = scalar::RowOpInfo<Op, V>::has_batch_sums ? 64 / sizeof(T)
+                               : traits.has_other || ((traits.aux_count > 0 || traits.has_labels) &&
                                                       (sizeof(T) == 8 || Row::width == 1))
                                    ? 16
                                    : 32;
   /// A block has 64 Ki registers, so that each of these threads has 128, 80 or 64.
   template <class Row, bool kHolds>
-  static constexpr int threads = sizeof(T) == 8 || traits.sides > 0                 ? 512
+  static constexpr int threads = sizeof(T) == 8 || traits.aux_count > 0             ? 512
                                  : traits.has_labels || (kHolds && Row::width == 1) ? 768
                                                                                     : 1024;
 };
@@ -73,7 +73,7 @@ void launch_streamed(const Queue& queue, const Op& op, RowPlan& plan, const RowE
   constexpr int kNumbers = 1 + Launch::traits.sums, kMost = Launch::template threads<Row, false>;
   Rows& rows = plan.rows;
   const bool writes_last = rows.out.starts.data && !Launch::traits.is_local;
-  plan.choose_streaming_team(kMost, Launch::reframes ? Splitting::never
+  plan.choose_streaming_team(kMost, Launch::rescales ? Splitting::never
                                     : writes_last    ? Splitting::late
                                                      : Splitting::early);
   const Scratch<T> partials(queue, rows.pieces > 1 ? rows.count * kNumbers * rows.pieces : 0);

@@ -37,15 +37,15 @@ bool is_contiguous(const RowArray& array, int alignment) {
 }  // namespace
 
 RowPlan::RowPlan(const Queue& queue, int row_rank, const ArrayView& x, const OptionalView& other,
-                 const OptionalView& out, DType compute, std::span<const OptionalView> sides,
+                 const OptionalView& out, DType compute, std::span<const OptionalView> aux,
                  bool has_mask) {
   rows.count = x.size_of_axes(0, x.rank() - row_rank);
   rows.length = x.size_of_axes(x.rank() - row_rank, x.rank());
   rows.x = {x_.emplace(queue, x).view(), row_rank};
   if (other) rows.other = {other_.emplace(queue, *other).view(), row_rank};
   if (out) rows.out = {out_.emplace(queue, *out).view(), row_rank};
-  for (size_t i = 0; i < sides.size(); ++i) {
-    if (sides[i]) rows.sides[i] = {sides_[i].emplace(queue, *sides[i]).view(), row_rank};
+  for (size_t i = 0; i < aux.size(); ++i) {
+    if (aux[i]) rows.aux[i] = {aux_[i].emplace(queue, *aux[i]).view(), row_rank};
   }
   choose_access(compute, has_mask);
 }
@@ -61,12 +61,13 @@ void RowPlan::choose_access(DType compute, bool has_mask) {
     has_packs &= is_contiguous(*array, 1);
     is_aligned &= is_contiguous(*array, kPackBytes);
   }
-  for (const RowArray& side : rows.sides) {
-    const DType own = side.starts.dtype;
-    if (!side.starts.data) continue;
-    is_typed &= side.along.count == 1 && (own == dtype || own == compute || own == DType::uint8);
-    has_packs &= (own == DType::uint8) == (has_mask && &side == rows.sides);
-    is_aligned &= is_contiguous(side, std::min(kPackBytes, width * item_size(own)));
+  for (const RowArray& aux_input : rows.aux) {
+    const DType own = aux_input.starts.dtype;
+    if (!aux_input.starts.data) continue;
+    is_typed &=
+        aux_input.along.count == 1 && (own == dtype || own == compute || own == DType::uint8);
+    has_packs &= (own == DType::uint8) == (has_mask && &aux_input == rows.aux);
+    is_aligned &= is_contiguous(aux_input, std::min(kPackBytes, width * item_size(own)));
   }
   has_packs &= is_aligned || rows.length >= kShortestUnaligned;
   access = !is_typed    ? RowAccess::general

@@ -29,7 +29,7 @@ enum class Stage { all, totals, result };
 
 /// The argument of a row kernel.
 struct Rows {
-  RowArray x, other, out, sides[kMaxSides];
+  RowArray x, other, out, aux[kMaxAux];
   int64_t count, length;
   /// The threads of a block that share a row: a power of two, or else whole warps.
   int team;
@@ -60,9 +60,9 @@ enum class Splitting { never, late, early };
 /// The arrays have one shape, whose last `row_rank` axes make a row.
 class RowPlan {
  public:
-  /// With `has_mask`, the first side is one.
+  /// With `has_mask`, the first auxiliary input is one.
   RowPlan(const Queue& queue, int row_rank, const ArrayView& x, const OptionalView& other,
-          const OptionalView& out, DType compute, std::span<const OptionalView> sides = {},
+          const OptionalView& out, DType compute, std::span<const OptionalView> aux = {},
           bool has_mask = false);
 
   Rows rows{};
@@ -84,7 +84,7 @@ class RowPlan {
   int64_t row_bytes() const;
   void set_team(int64_t wanted, int threads);
 
-  std::optional<Input> x_, other_, sides_[kMaxSides];
+  std::optional<Input> x_, other_, aux_[kMaxAux];
   std::optional<Output> out_;
 };
 

@@ -16,16 +16,16 @@ namespace nonlin::cuda {
 /// Where one row starts in each input.
 template <class Op>
 struct RowInputs {
-  static constexpr int kSides = Op::traits.has_labels ? 0 : Op::traits.sides;
+  static constexpr int kAux = Op::traits.has_labels ? 0 : Op::traits.aux_count;
   const Rows& rows;
   const void* weights;
-  const char *x, *other, *sides[kMaxSides];
+  const char *x, *other, *aux[kMaxAux];
 
   NL_DEVICE RowInputs(const Rows& rows_, const void* weights_, int64_t row)
       : rows(rows_), weights(weights_), x(rows.x.starts.at(row)) {
     if constexpr (Op::traits.has_other) other = rows.other.starts.at(row);
 #pragma unroll
-    for (int i = 0; i < kSides; ++i) sides[i] = rows.sides[i].starts.at(row);
+    for (int i = 0; i < kAux; ++i) aux[i] = rows.aux[i].starts.at(row);
   }
 };
 
@@ -48,7 +48,7 @@ class Batch {
     }
     if constexpr (kHoldsMask) {
       for_each_pack([&](int pack, Index at) {
-        masks_[pack] = Row::load_mask(rows.sides[0], inputs.sides[0], at);
+        masks_[pack] = Row::load_mask(rows.aux[0], inputs.aux[0], at);
       });
     }
   }
@@ -70,10 +70,10 @@ class Batch {
 #pragma unroll
     for (int i = 0; i < Row::width; ++i) elements[i] = {V::of(x[i].r[0]), V::of(other[i].r[0]), {}};
 #pragma unroll
-    for (int side = 0; side < Op::traits.sides; ++side) {
-      load_side(side, pack, at, x);
+    for (int which = 0; which < Op::traits.aux_count; ++which) {
+      load_aux(which, pack, at, x);
 #pragma unroll
-      for (int i = 0; i < Row::width; ++i) elements[i].sides[side] = V::of(x[i].r[0]);
+      for (int i = 0; i < Row::width; ++i) elements[i].aux[which] = V::of(x[i].r[0]);
     }
   }
 
@@ -106,11 +106,11 @@ class Batch {
         [&](int pack, Index) { packs[pack] = Row::load(array, start, first_, pack * step_); });
   }
 
-  NL_DEVICE void load_side(int side, int pack, Index at, Vec<T> (&values)[Row::width]) const {
+  NL_DEVICE void load_aux(int which, int pack, Index at, Vec<T> (&values)[Row::width]) const {
     constexpr RowTraits kTraits = Op::traits;
-    const RowArray& array = inputs_.rows.sides[side];
-    for (Vec<T>& value : values) value = kTraits.absent(side);
-    if (kHoldsMask && side == 0) {
+    const RowArray& array = inputs_.rows.aux[which];
+    for (Vec<T>& value : values) value = kTraits.absent(which);
+    if (kHoldsMask && which == 0) {
 #pragma unroll
       for (int i = 0; i < Row::width; ++i)
         values[i].r[0] = masks_[pack] & uint64_t{0xff} << 8 * i ? T(1) : T(0);
@@ -122,9 +122,9 @@ class Batch {
       }
     } else if (array.starts.data) {
       if constexpr (Row::width == 1) {
-        values[0] = Vec<T>::of(Row::load_side(array, inputs_.sides[side], at));
+        values[0] = Vec<T>::of(Row::load_aux(array, inputs_.aux[which], at));
       } else {
-        Row::load_side(array, inputs_.sides[side], at, values);
+        Row::load_aux(array, inputs_.aux[which], at, values);
       }
     }
   }
@@ -169,14 +169,14 @@ class HeldShare {
     });
   }
 
-  /// `observe(number of the pack, elements)` comes before each visit. For place sums, there may be
+  /// `observe(number of the pack, elements)` comes before each visit. For batch sums, there may be
   /// no `out`.
   template <class Visit, class Observe>
   NL_DEVICE void write(char* out, Visit visit, Observe observe) const {
     for_each([&](int pack, int at, Elements& elements) {
       observe(pack, elements);
       visit(elements, at);
-      if (!scalar::RowOpInfo<Op, V>::has_place_sums || out) batch_.store(out, pack, elements);
+      if (!scalar::RowOpInfo<Op, V>::has_batch_sums || out) batch_.store(out, pack, elements);
     });
   }
 

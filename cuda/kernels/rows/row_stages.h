@@ -31,7 +31,7 @@ class RowStages {
   NL_DEVICE RowStages(const Op& op, const Rows& rows, const RowExtras& extras, const Team& team,
                       Share& share)
       : op_(op), rows_(rows), extras_(extras), team_(team), share_(share) {
-    totals_.frame = {1, 0, kFirstGain<T>};
+    totals_.scaling = {1, 0, kFirstGain<T>};
     if constexpr (Op::traits.has_labels) load_label();
   }
 
@@ -41,12 +41,12 @@ class RowStages {
 #pragma unroll 1
     for (int turn = 0;; ++turn) {
       find_sums();
-      if constexpr (Info::reframes) {
-        // All that meet at a barrier or a shuffle go round again. A row that keeps its frame gets
+      if constexpr (Info::rescales) {
+        // All that meet at a barrier or a shuffle go round again. A row that keeps its scaling gets
         // the same sums.
-        scalar::Frame<V> next;
-        if (__any_sync(~0u, any(op_.reframe(totals_, next))) && turn < kMaxReframes) {
-          totals_.frame = next;
+        scalar::Scaling<V> next;
+        if (__any_sync(~0u, any(op_.rescale(totals_, next))) && turn < kMaxRescales) {
+          totals_.scaling = next;
           team_.start_over();
           continue;
         }
@@ -101,12 +101,12 @@ class RowStages {
         store_as(extras_.values.at(team_.row), extras_.values.dtype, row.value.r[0]);
       }
     }
-    if constexpr (Info::has_place_sums) {
+    if constexpr (Info::has_batch_sums) {
       if (leads && extras_.finished)
         static_cast<typename Info::Row*>(extras_.finished)[team_.row] = row;
     }
     if constexpr (Info::has_result && !Op::traits.is_local) {
-      if (rows_.out.starts.data || (Info::has_place_sums && Share::holds)) write(row, observe);
+      if (rows_.out.starts.data || (Info::has_batch_sums && Share::holds)) write(row, observe);
     }
   }
 
@@ -114,8 +114,8 @@ class RowStages {
   static constexpr int64_t kNoLabel = -1, kIgnored = -2, kOutOfRange = -3;
 
   NL_DEVICE auto known() const {
-    if constexpr (Info::reframes) {
-      return totals_.frame;
+    if constexpr (Info::rescales) {
+      return totals_.scaling;
     } else {
       return totals_.max;
     }

@@ -50,10 +50,11 @@ RowTraits traits_of(int op) {
 }  // namespace
 
 void rows(const Queue& queue, const RowCall& call) {
+  require(!call.moments && !call.known_moments, "a GPU keeps no moments");
   if (!call.check()) return;
   const DType compute = call.is_in_double() ? DType::float64 : DType::float32;
   const bool is_reduced = call.reduction != Reduction::none;
-  RowPlan plan(queue, call.row_rank, call.x, call.other, call.out, compute, call.sides,
+  RowPlan plan(queue, call.row_rank, call.x, call.other, call.out, compute, call.aux,
                traits_of(call.op).has_mask);
 
   RowExtras extras;

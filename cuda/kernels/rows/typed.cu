@@ -1,7 +1,7 @@
 // The kernels of every row op for one type, NL_STORAGE. The build compiles this once for each.
 #include <array>
 
-#include "cuda/kernels/rows/place_sums.h"
+#include "cuda/kernels/rows/batch_sums.h"
 
 namespace nonlin::cuda {
 namespace {
@@ -14,10 +14,10 @@ void launch_op(const Queue& queue, const RowCall& call, RowPlan& plan, const Row
   Params params = call.params;
   params.may_overflow = true;
   const Op op = scalar::make_op<Op>(params);
-  if constexpr (RowLaunch<Op, V>::has_place_sums) {
-    if (call.has_place_sums()) return launch_with_place_sums<V, S>(queue, op, call, plan, extras);
+  if constexpr (RowLaunch<Op, V>::has_batch_sums) {
+    if (call.has_batch_sums()) return launch_with_batch_sums<V, S>(queue, op, call, plan, extras);
   }
-  require(!call.has_place_sums(), "this op has no such output");
+  require(!call.has_batch_sums(), "this op has no such output");
   launch_rows<V, S>(queue, op, plan, extras);
 }
 

@@ -54,11 +54,10 @@ def _without(step: Step, unused: set[int]) -> Step:
 
 def _label_check(step: Step) -> Step:
     """A bad label raises even if its loss is not used."""
-    *op, x, _, _, _, _, reduction, _, labels, ignore_index, _, _ = step.args
+    *op, x, _, _, _, _, reduction, _, labels, ignore_index, _, _, _, _ = step.args
     no_x = np.broadcast_to(np.zeros((), x.dtype), x.shape)
-    return replace(
-        step, args=(*op, no_x, *[None] * 4, reduction, None, labels, ignore_index, (), ())
-    )
+    args = *op, no_x, *[None] * 4, reduction, None, labels, ignore_index, (), (), None, None
+    return replace(step, args=args)
 
 
 def fused(steps: list[Step], intermediate: Intermediate) -> list[Step]:

@@ -141,7 +141,7 @@ def _load_openblas() -> None:
     setting = "OPENBLAS_NUM_THREADS"
     os.putenv(setting, "1")
     try:
-        _core.load_openblas(str(Path(_core.__file__).with_name("libnonlin_blas.so")))
+        _core.load_openblas(str(Path(_core.__file__).with_name(_core.BLAS_FILE)))
     finally:
         if setting in os.environ:
             os.putenv(setting, os.environ[setting])

@@ -19,16 +19,6 @@ from nonlin._device.device import Device
 _FIRST_ADDRESS = 1 << 62
 #: On a GPU, the order of a sum depends on whether the data is aligned to this.
 PACK_BYTES = 16
-#: For each method of Backend, which arguments hold what it writes.
-_OUTPUTS = {
-    "elementwise": (1,),
-    "rows": (5, 6, 13),
-    "lrn": (9,),
-    "bilinear": (2,),
-    "bilinear_backward": (5,),
-    "copy": (1,),
-    "matmul": (2,),
-}
 
 
 @dataclass(eq=False)
@@ -71,8 +61,8 @@ class Step:
         return self.method == "rows" and self.args[10] is not None
 
     def _arrays(self, *, written: bool) -> list[Array]:
-        outputs = _OUTPUTS[self.method]
-        args = [arg for index, arg in enumerate(self.args) if (index in outputs) == written]
+        kinds = _core.IS_WRITTEN[self.method]
+        args = [arg for arg, kind in zip(self.args, kinds, strict=True) if kind == written]
         return list(filter(is_array, trees.leaves(args)))
 
 

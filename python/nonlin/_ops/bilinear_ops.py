@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nonlin._array.shapes import Shape, broadcast_like
-from nonlin._array.types import FLOAT64, Array, DType
+from nonlin._array.types import Array, DType, compute_type
 from nonlin._core import Kernel, Pass
 from nonlin._device.device import Device
 from nonlin._device.outputs import checked_out, unaliased
@@ -118,10 +118,15 @@ class Backward(Product, Gradient):
         for total in results.values():
             arrays = {name: unaliased(device, array, total) for name, array in arrays.items()}
         results |= fresh
-        gradients = [(results.get(name), name in outs) for name in NAMES]
+        gradients = [(results[name], name in outs) if name in results else None for name in NAMES]
         device.load_blas()
         backend.bilinear_backward(
-            _layer(arrays), dtype == FLOAT64, arrays["dy"], kernel, arrays.get("y"), gradients
+            _layer(arrays),
+            compute_type(dtype).name,
+            arrays["dy"],
+            kernel,
+            arrays.get("y"),
+            *gradients,
         )
         return results
 

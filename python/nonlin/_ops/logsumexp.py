@@ -214,7 +214,7 @@ class _Call:
             [wanted],
             self._axes,
             self.a,
-            sides=(self._mask, self._b),
+            aux=(self._mask, self._b),
             **arrays,
         )
 

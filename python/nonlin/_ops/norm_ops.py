@@ -61,7 +61,7 @@ class Norm(Op):
             raise ValueError(f"{function}: eps is {self.eps}; expected 0 or more")
         return arrays, [eps, math.prod(row_shape), self.is_centred]
 
-    def _side(self, array: Array | None, x: Array) -> Array | None:
+    def _aux(self, array: Array | None, x: Array) -> Array | None:
         return None if array is None else spread(array, self.axes(x.ndim), x.shape)
 
 
@@ -73,10 +73,10 @@ class Forward(Norm):
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         arrays, params = self._checked(device, values)
         x, out = arrays["x"], outs.get(OUT)
-        axes, sides = self.axes(x.ndim), tuple(self._side(arrays.get(n), x) for n in _AFFINE)
+        axes, aux = self.axes(x.ndim), tuple(self._aux(arrays.get(n), x) for n in _AFFINE)
         return {
             OUT: rows.mapped(
-                device, self.function, "norm", params, axes, [x], result_type(x), out, sides
+                device, self.function, "norm", params, axes, [x], result_type(x), out, aux
             )
         }
 
@@ -114,7 +114,7 @@ class Backward(Norm, Gradient):
             weight = None if weight is None else unaliased(device, weight, results[name])
         rows.run(
             backend, "norm_backward", params, self.axes(x.ndim), x, dy, results.get("x"),
-            sides=(self._side(weight, x),), place_sums=tuple(map(results.get, _AFFINE)),
+            aux=(self._aux(weight, x),), batch_sums=tuple(map(results.get, _AFFINE)),
         )  # fmt: skip
         return results
 

@@ -7,7 +7,7 @@ from nonlin._array.axes import outermost_first
 from nonlin._array.layouts import broadcast_view, may_overlap
 from nonlin._array.shapes import Shape, broadcast_like
 from nonlin._array.types import Array, DType
-from nonlin._core import Backend
+from nonlin._core import ROW_OPS, Backend
 from nonlin._device.device import Device
 from nonlin._device.outputs import result_array, unaliased_or_same
 from nonlin._ops.op import Values
@@ -28,23 +28,29 @@ def run(
     weights: Array | None = None,
     labels: Array | None = None,
     ignore_index: int = -1,
-    sides: tuple[Array | None, ...] = (),
-    place_sums: tuple[Array | None, ...] = (),
+    aux: tuple[Array | None, ...] = (),
+    batch_sums: tuple[Array | None, ...] = (),
+    moments: Array | None = None,
+    known_moments: Array | None = None,
 ) -> None:
     """Run a struct of cpp/ops/rows/list.h, with these axes of x as a row.
 
     cpp/core/rows.h describes the arrays. One with an element for each row has x's other axes, and
-    one with an element for each place has the row's axes, in x's order.
+    one with an element for each place has the row's axes, in x's order. The moments have an axis of
+    length _core.MOMENTS, and then x's other axes.
     """
     if orders := _orders(x.strides, axes):
         whole, across, along = orders
         x, other, out = x.transpose(whole), _ordered(other, whole), _ordered(out, whole)
         values, dvalues, labels = (_ordered(a, across) for a in (values, dvalues, labels))
-        weights, sides = _ordered(weights, along), tuple(_ordered(a, whole) for a in sides)
-        place_sums = tuple(_ordered(a, along) for a in place_sums)
+        weights, aux = _ordered(weights, along), tuple(_ordered(a, whole) for a in aux)
+        batch_sums = tuple(_ordered(a, along) for a in batch_sums)
+        by_moment = [0, *(axis + 1 for axis in across)]
+        moments, known_moments = _ordered(moments, by_moment), _ordered(known_moments, by_moment)
     backend.rows(
-        struct, params, len(axes), x, other, out,
-        values, dvalues, reduction, weights, labels, ignore_index, sides, place_sums,
+        ROW_OPS[struct], params, len(axes), x, other, out,
+        values, dvalues, reduction, weights, labels, ignore_index, aux, batch_sums,
+        moments, known_moments,
     )  # fmt: skip
 
 
@@ -71,31 +77,29 @@ def mapped(
     inputs: Sequence[Array],
     dtype: DType,
     out: object = None,
-    sides: tuple[Array | None, ...] = (),
+    aux: tuple[Array | None, ...] = (),
 ) -> Array:
     """For a struct that maps x, or x and another array of its shape, to one result like x."""
     backend = device.backend(function)
     result = result_array(device, function, out, inputs[0], dtype)
     if out is not None:
         inputs = [unaliased_or_same(device, array, result) for array in inputs]
-        sides = tuple(
-            None if side is None else unaliased_side(device, side, result) for side in sides
-        )
+        aux = tuple(None if each is None else unaliased_aux(device, each, result) for each in aux)
     other = inputs[1] if inputs[1:] else None
-    run(backend, struct, params, axes, inputs[0], other, result, sides=sides)
+    run(backend, struct, params, axes, inputs[0], other, result, aux=aux)
     return result
 
 
-def unaliased_side(device: Device, side: Array, out: Array) -> Array:
-    """A copy, if one is needed, has none of the axes along which the side is broadcast."""
-    if not may_overlap(side, out):
-        return side
-    compact = side[(*(slice(None if stride else 1) for stride in side.strides), ...)]
-    return broadcast_view(device.copy(compact), side.shape)
+def unaliased_aux(device: Device, array: Array, out: Array) -> Array:
+    """A copy, if one is needed, has none of the axes along which the input is broadcast."""
+    if not may_overlap(array, out):
+        return array
+    compact = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+    return broadcast_view(device.copy(compact), array.shape)
 
 
 def mask(device: Device, function: str, values: Values, name: str, shape: Shape) -> Array | None:
-    """The value `where` as a side, for the array of this name and shape."""
+    """The value `where` as an auxiliary input, for the array of this name and shape."""
     if "where" not in values:
         return None
     where = device.array(function, "where", values["where"])

@@ -146,7 +146,7 @@ class _Call:
             )
         if "dloss" in arrays and op.is_reduced():
             broadcast_like(function, "dloss", arrays["dloss"], "the loss", ())
-        self._sides = tuple(
+        self._aux = tuple(
             broadcast_like(function, name, arrays[name], "logits", logits.shape)
             if name in arrays
             else None
@@ -177,5 +177,5 @@ class _Call:
             self._target,
             each if dlogits is None else dlogits,
             values=total,
-            sides=self._sides,
+            aux=self._aux,
         )

@@ -36,6 +36,8 @@ def empty_cache() -> None:
 
 def apply_environment() -> None:
     global cache_limit
+    if not _core.usable_isas():
+        raise ImportError("nonlin was built with NONLIN_ISAS for another processor; build it again")
     if isa := os.environ.get("NONLIN_ISA"):
         if isa not in _core.usable_isas():
             usable = ", ".join(_core.usable_isas())

@@ -63,7 +63,7 @@ def test_our_blas_stays_at_one_thread(python):
     code = """
 import ctypes, pathlib, nonlin as nl, threadpoolctl
 nl.bilinear([1], [1], [[[1]]])
-blas = ctypes.CDLL(str(pathlib.Path(nl._core.__file__).with_name("libnonlin_blas.so")))
+blas = ctypes.CDLL(str(pathlib.Path(nl._core.__file__).with_name(nl._core.BLAS_FILE)))
 with threadpoolctl.threadpool_limits(3):
     print(blas.scipy_openblas_get_num_threads())
 """

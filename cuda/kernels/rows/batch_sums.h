@@ -17,7 +17,7 @@ inline constexpr int64_t kLeastSlabRows = 4, kMostSlabRows = 256;
 /// Each sum of each slab. One that is not wanted has no memory.
 template <class T>
 struct SlabSums {
-  T* sums[kPlaceSums];
+  T* sums[kBatchSums];
 
   template <class V>
   NL_DEVICE void store(int sum, int64_t slab, int64_t length, int64_t place, V value) const {
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kSummingThreads, 1)
       if (at < int(rows.length)) visit(pack, at);
     }
   };
-  Vec<T> totals[kPlaceSums][Share::packs][Row::width] = {};
+  Vec<T> totals[kBatchSums][Share::packs][Row::width] = {};
   const int64_t stride = int64_t(gridDim.x) * rows.tile_rows;
 #pragma unroll 1
   for (int64_t tile = blockIdx.x; tile * rows.tile_rows < rows.count; tile += gridDim.x) {
@@ -61,17 +61,17 @@ __global__ void __launch_bounds__(kSummingThreads, 1)
     stages.finish(false, [&](const auto& row, int pack, const auto& elements) {
 #pragma unroll
       for (int i = 0; i < Row::width; ++i) {
-        V terms[kPlaceSums];
-        op.place_terms(row, elements[i], terms);
+        V terms[kBatchSums];
+        op.batch_terms(row, elements[i], terms);
 #pragma unroll
-        for (int sum = 0; sum < kPlaceSums; ++sum) totals[sum][pack][i].r[0] += terms[sum].r[0];
+        for (int sum = 0; sum < kBatchSums; ++sum) totals[sum][pack][i].r[0] += terms[sum].r[0];
       }
     });
   }
   const int64_t slab = int64_t(blockIdx.x) * rows.tile_rows + rows.by_team.quotient(threadIdx.x);
   for_each_pack([&](int pack, int at) {
 #pragma unroll
-    for (int sum = 0; sum < kPlaceSums; ++sum) {
+    for (int sum = 0; sum < kBatchSums; ++sum) {
 #pragma unroll
       for (int first = 0; first < Row::width; first += kPackWidth<T>) {
         Vec<T> part[kPackWidth<T>];
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int64_t packs = rows.length / Row::width, slab = first_item() / packs;
   const int64_t place = (first_item() - slab * packs) * Row::width;
   if (slab * slab_rows >= rows.count) return;
-  scalar::CompensatedSum<V> totals[kPlaceSums][Row::width];
+  scalar::CompensatedSum<V> totals[kBatchSums][Row::width];
   const int64_t end = std::min((slab + 1) * slab_rows, rows.count);
 #pragma unroll 1
   for (int64_t row = slab * slab_rows; row < end; ++row) {
@@ -106,14 +106,14 @@ __global__ void __launch_bounds__(kThreads, 2)
     Batch<Op, V, Row, 1, int64_t>(inputs, place, 1, 1).unpack(0, place, elements);
 #pragma unroll
     for (int i = 0; i < Row::width; ++i) {
-      V terms[kPlaceSums];
-      op.place_terms(finished[row], elements[i], terms);
+      V terms[kBatchSums];
+      op.batch_terms(finished[row], elements[i], terms);
 #pragma unroll
-      for (int sum = 0; sum < kPlaceSums; ++sum) totals[sum][i].add(terms[sum]);
+      for (int sum = 0; sum < kBatchSums; ++sum) totals[sum][i].add(terms[sum]);
     }
   }
 #pragma unroll
-  for (int sum = 0; sum < kPlaceSums; ++sum) {
+  for (int sum = 0; sum < kBatchSums; ++sum) {
 #pragma unroll
     for (int i = 0; i < Row::width; ++i)
       slabs.store(sum, slab, rows.length, place + i, totals[sum][i].value());
@@ -124,19 +124,19 @@ __global__ void __launch_bounds__(kThreads, 2)
 template <class T, class Launch>
 void with_slabs(const Queue& queue, const RowCall& call, int64_t count, Launch launch) {
   const int64_t length = call.length(), size = sizeof(T);
-  const Scratch<T> first(queue, call.place_sums[0] ? count * length : 0),
-      second(queue, call.place_sums[1] ? count * length : 0);
+  const Scratch<T> first(queue, call.batch_sums[0] ? count * length : 0),
+      second(queue, call.batch_sums[1] ? count * length : 0);
   const SlabSums<T> slabs{{first.data(), second.data()}};
   launch(slabs);
   const int64_t shape[] = {length, count}, strides[] = {size, length * size};
-  for (int i = 0; i < kPlaceSums; ++i) {
-    if (!call.place_sums[i]) continue;
-    rows(queue, sum_of_last_axis({slabs.sums[i], kTypeOf<T>, shape, strides}, *call.place_sums[i]));
+  for (int i = 0; i < kBatchSums; ++i) {
+    if (!call.batch_sums[i]) continue;
+    rows(queue, sum_of_last_axis({slabs.sums[i], kTypeOf<T>, shape, strides}, *call.batch_sums[i]));
   }
 }
 
 template <class V, class S, class Op>
-void launch_with_place_sums(const Queue& queue, const Op& op, const RowCall& call, RowPlan& plan,
+void launch_with_batch_sums(const Queue& queue, const Op& op, const RowCall& call, RowPlan& plan,
                             RowExtras extras) {
   using T = typename V::Scalar;
   const Rows& rows = plan.rows;

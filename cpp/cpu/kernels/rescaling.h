@@ -1,5 +1,5 @@
-// For a row op that may take its sums again in another frame. Its reframe() and finish() are long,
-// so they run between the stages, with one row in each lane.
+// For a row op that may take its sums again in another scaling. Its rescale() and finish() are
+// long, so they run between the stages, with one row in each lane.
 #pragma once
 
 #include "cpu/kernels/rows.h"
@@ -8,7 +8,7 @@
 namespace nonlin::NL_ISA {
 
 template <template <class> class Function, class T>
-struct Frames {
+struct Rescaling {
   using R = Register<T>;
   using Op = Function<R>;
   using Tile = cpu::RowTile<T>;
@@ -30,24 +30,24 @@ struct Frames {
     }(std::make_integer_sequence<int, kMembers>());
   }
 
-  /// Finishes the rows from their sums. Returns false if it has given some a new frame instead, in
-  /// each block. The others keep theirs, and so get the same sums again.
-  static NL_INLINE bool conclude(const Op& op, const Tile& tile, int64_t blocks, bool may_reframe) {
+  /// Finishes the rows from their sums. Returns false if it has given some a new scaling instead,
+  /// in each block. The others keep theirs, and so get the same sums again.
+  static NL_INLINE bool conclude(const Op& op, const Tile& tile, int64_t blocks, bool may_rescale) {
     const auto field = [&](int64_t which) NL_LAMBDA { return tile.fields + which * tile.pitch; };
     bool is_done = true;
     for (int64_t row = 0; row < tile.rows; row += R::size) {
       const Place<R, true> at{row, tile.rows - row};
-      // The lanes past the last row get sums that are content with their frame.
+      // The lanes past the last row get sums that are content with their scaling.
       Totals<R> totals{};
-      totals.frame = {at.load(field(cpu::kFrameScale), 1), at.load(field(cpu::kFrameShift)),
-                      at.load(field(cpu::kFrameGain), 1)};
+      totals.scaling = {at.load(field(cpu::kScale), 1), at.load(field(cpu::kShift)),
+                        at.load(field(cpu::kGain), 1)};
       for_each_sum(
           op, [&](int i) NL_LAMBDA { totals.sums[i] = at.load(field(cpu::kSums + i), i == 0); });
-      if (Frame<R> next; may_reframe && any(op.reframe(totals, next))) {
+      if (Scaling<R> next; may_rescale && any(op.rescale(totals, next))) {
         for (int64_t first = 0; first < blocks * cpu::kRowFields; first += cpu::kRowFields) {
-          at.store(field(first + cpu::kFrameScale), next.scale);
-          at.store(field(first + cpu::kFrameShift), next.shift);
-          at.store(field(first + cpu::kFrameGain), next.gain);
+          at.store(field(first + cpu::kScale), next.scale);
+          at.store(field(first + cpu::kShift), next.shift);
+          at.store(field(first + cpu::kGain), next.gain);
         }
         is_done = false;
         continue;
@@ -70,13 +70,15 @@ struct Frames {
                                         : fitting + !fitting;
     const int64_t distance = step * chunk.stride;
     // Fetching ahead would push a long row out of that cache, which only main memory is worth.
-    if (!chunk.columns) chunk.ahead = distance <= 2 * kChunkElements || chunk.stream ? distance : 0;
+    if (!chunk.columns)
+      chunk.prefetch_distance = distance <= 2 * kChunkElements || chunk.stream ? distance : 0;
     for (int64_t left = given.rows;;) {
       chunk.rows = left < step ? left : step;
       for (int turn = 0; does_sums; ++turn) {
         chunk.does_sums = true, chunk.does_result = false;
+        chunk.knows_moments = given.knows_moments && turn == 0;
         run_stages(chunk);
-        if (!does_result || conclude(op, chunk, 1, turn < kMaxReframes)) break;
+        if (!does_result || conclude(op, chunk, 1, turn < kMaxRescales)) break;
       }
       chunk.does_sums = false, chunk.does_result = true;
       if (does_result) run_stages(chunk);
@@ -86,8 +88,8 @@ struct Frames {
       if (chunk.out) chunk.out += distance;
       if (Op::traits.has_other) chunk.other += distance;
 #pragma GCC unroll 3
-      for (cpu::RowSide<T>& side : chunk.sides) {
-        if (side.data && !side.is_shared) side.data += distance;
+      for (cpu::RowAux<T>& aux_input : chunk.aux) {
+        if (aux_input.data && !aux_input.is_shared) aux_input.data += distance;
       }
     }
   }
