@@ -10,6 +10,36 @@ WindowAxis window_axis(const LrnCall& call, int which) {
   return {length, std::min(call.before, length - 1), std::min(call.after, length - 1)};
 }
 
+// A kernel of its own, since it takes twice the registers of the others. Most often it does
+// nothing.
+template <class S>
+__global__ void mend(const __grid_constant__ LrnProblem problem) {
+  if (!*problem.needs_mending) return;
+  const WindowAxis &first = problem.first, &second = problem.second;
+  const int64_t places = second.length * problem.inner,
+                size = problem.outer * first.length * places;
+  const auto reader = [places](const void* array) {
+    return [=](int64_t line, int64_t place) {
+      return convert<double>(static_cast<const S*>(array)[line * places + place]);
+    };
+  };
+  for (int64_t index = first_item(); index < size; index += int64_t(gridDim.x) * kThreads) {
+    S& result = static_cast<S*>(problem.out)[index];
+    if (fabs(convert<double>(result)) < HUGE_VAL) continue;
+    const int64_t line = index / places, place = index % places, top = line - line % first.length;
+    const UnboundedLrn<decltype(reader(nullptr))> lrn{
+        problem.k,
+        problem.gain,
+        problem.beta,
+        {{first.before, first.after}, {second.before, second.after}, problem.inner},
+        {{top, top + first.length}, {0, places}},
+        reader(problem.x),
+        reader(problem.dy)};
+    const auto shared = [&](int64_t down, int64_t along) { return lrn.shared(down, along); };
+    result = convert<S>(problem.dy ? lrn.backward(line, place, shared) : lrn.forward(line, place));
+  }
+}
+
 /// Calls run(problem) with the arrays packed in the problem's type.
 template <class Run>
 void with_arrays(const Queue& queue, const LrnCall& call, LrnProblem problem, Run run) {
@@ -19,7 +49,13 @@ void with_arrays(const Queue& queue, const LrnCall& call, LrnProblem problem, Ru
   const Output out(queue, call.out, problem.dtype);
   problem.x = x.data();
   problem.out = out.data();
+  const Scratch<int> needs_mending(queue, 1);
+  queue.fill_with_zeros(problem.needs_mending = needs_mending.data(), sizeof(int));
   run(queue, problem);
+  const int64_t blocks =
+      std::min<int64_t>(ceil_div(call.x.size(), kThreads), 2 * multiprocessors(queue.device()));
+  with_float_type(problem.dtype,
+                  [&]<class S>(S) { queue.launch(mend<S>, {blocks, kThreads}, problem); });
   out.commit();
 }
 

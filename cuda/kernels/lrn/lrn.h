@@ -25,42 +25,19 @@ struct LrnProblem {
   DType dtype;
   const void *x = nullptr, *dy = nullptr;
   void* out = nullptr;
+  /// On the GPU. It tells a later kernel to compute the results that are not finite again.
+  int* needs_mending = nullptr;
+
+  template <class V>
+  NL_DEVICE void check_finite(V result) const {
+    if (!all(abs(result) < V::infinity)) *needs_mending = 1;
+  }
 
   template <class T>
   LrnConstants<T> constants() const {
     return LrnConstants<T>::of(k, gain, beta, dy != nullptr);
   }
 };
-
-/// Computes a result that this thread has stored again, if it is not finite. It is called last and
-/// not inlined, so that a kernel's own loops keep their registers.
-static __device__ __attribute__((noinline, unused)) void mend(const LrnProblem& problem,
-                                                              int64_t index) {
-  const auto load = [&](const void* array, int64_t at) {
-    return with_float_type(problem.dtype, [&]<class S>(S) {
-      return convert<double>(static_cast<const S*>(array)[at]);
-    });
-  };
-  if (fabs(load(problem.out, index)) < HUGE_VAL) return;
-  const WindowAxis &first = problem.first, &second = problem.second;
-  const int64_t places = second.length * problem.inner, place = index % places;
-  const int64_t line = index / places, top = line - line % first.length;
-  const auto reader = [&](const void* array) {
-    return [&, array](int64_t down, int64_t along) { return load(array, down * places + along); };
-  };
-  const UnboundedLrn<decltype(reader(nullptr))> lrn{
-      problem.k,
-      problem.gain,
-      problem.beta,
-      {{first.before, first.after}, {second.before, second.after}, problem.inner},
-      {{top, top + first.length}, {0, places}},
-      reader(problem.x),
-      reader(problem.dy)};
-  const auto shared = [&](int64_t down, int64_t along) { return lrn.shared(down, along); };
-  const double result = problem.dy ? lrn.backward(line, place, shared) : lrn.forward(line, place);
-  with_float_type(problem.dtype,
-                  [&]<class S>(S) { static_cast<S*>(problem.out)[index] = convert<S>(result); });
-}
 
 template <class T>
 struct BasePower {

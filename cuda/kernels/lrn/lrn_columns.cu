@@ -107,10 +107,7 @@ class ColumnRun {
     float zero = 0;
 #pragma unroll
     for (int i = 0; i < length; ++i) zero = fmaf(results[i].r[0], 0, zero);
-    if (zero == 0) return;
-#pragma unroll 1
-    for (int i = 0; i < length && has(i); ++i)
-      mend(columns_.problem, first_ + int64_t(i) * columns_.inner);
+    columns_.problem.check_finite(Vec<float>::of(zero));
   }
 
  private:

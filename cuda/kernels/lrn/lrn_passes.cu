@@ -34,7 +34,7 @@ struct Quotients {
 
   NL_DEVICE void store(int64_t i, V result) const {
     out[i] = result;
-    if (!all(abs(result) < V::infinity)) mend(problem, i);
+    problem.check_finite(result);
   }
 };
 

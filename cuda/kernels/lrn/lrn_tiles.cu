@@ -197,23 +197,11 @@ struct TileArguments {
   LrnProblem problem;
 };
 
-/// Stores a thread's results, and at last mends those that are not finite.
 template <class S>
-struct TileResults {
-  const LrnProblem& problem;
-  Vec<Compute<S>> zero = 0;
-
-  NL_DEVICE void store(Cell cell, Vec<Compute<S>> result) {
-    static_cast<S*>(problem.out)[cell.index] = convert<S>(result.r[0]);
-    zero = fma(result, 0, zero);
-  }
-  NL_DEVICE void finish(const Tile<Compute<S>>& tile) const {
-    if (all(zero == 0)) return;
-    tile.for_each({}, [&](const Cell* cell) {
-      if (cell->is_inside) mend(problem, cell->index);
-    });
-  }
-};
+NL_DEVICE void store(const LrnProblem& problem, Cell cell, Vec<Compute<S>> result) {
+  static_cast<S*>(problem.out)[cell.index] = convert<S>(result.r[0]);
+  problem.check_finite(result);
+}
 
 // A block loads a tile with the margins of its windows into shared memory, and sums them there.
 // That reads each element once, but for the margins, in any of the layouts.
@@ -225,12 +213,11 @@ __global__ void __launch_bounds__(kThreads)
   const Margins window = arguments.tiling.window;
   V* x = tile.buffer(0);
   tile.template load<S>(window, arguments.problem.x, x);
-  TileResults<S> results{arguments.problem};
   tile.template for_each_sum<true>({}, window, x, tile.buffer(1), [&](Cell cell, V squares) {
     if (!cell.is_inside) return;
-    results.store(cell, x[cell.slot] / arguments.power(arguments.constants.base(squares)));
+    store<S>(arguments.problem, cell,
+             x[cell.slot] / arguments.power(arguments.constants.base(squares)));
   });
-  results.finish(tile);
 }
 
 // The same with twice the margins: the terms of the windows that hold the tile's elements are
@@ -250,12 +237,11 @@ __global__ void __launch_bounds__(kThreads)
     shared[cell.slot] =
         cell.is_inside ? own[cell.slot] * (arguments.constants.lift / base) * x[cell.slot] : V(0);
   });
-  TileResults<S> results{arguments.problem};
   tile.template for_each_sum<false>({}, holders, shared, spare, [&](Cell cell, V sum) {
     if (!cell.is_inside) return;
-    results.store(cell, fma(x[cell.slot] * sum, arguments.constants.factor, own[cell.slot]));
+    store<S>(arguments.problem, cell,
+             fma(x[cell.slot] * sum, arguments.constants.factor, own[cell.slot]));
   });
-  results.finish(tile);
 }
 
 }  // namespace
