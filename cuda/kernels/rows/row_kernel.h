@@ -14,7 +14,7 @@ struct RowLaunch : scalar::RowOpInfo<Op, V> {
                                   !traits.may_lack_other() && !traits.is_rare;
   /// What a thread holds. Element by element, the addresses take registers too.
   template <class Row>
-  static constexpr int items = scalar::RowOpInfo<Op, V>::has_batch_sums ? 64 / sizeof(T)
+  static constexpr int items = scalar::RowOpInfo<Op, V>::has_batch_sums ? (sizeof(T) == 8 ? 4 : 16)
                                : traits.has_other || ((traits.aux_count > 0 || traits.has_labels) &&
                                                       (sizeof(T) == 8 || Row::width == 1))
                                    ? 16
