@@ -32,17 +32,30 @@ struct Plan {
   /// Its slots are the operands, and then the results.
   Graph* graph;
   /// For each result, an array like it and None, or a function that allocates it and one that
-  /// gives its address.
+  /// gives its address, or the number of the operand that takes it and None.
   std::vector<std::pair<py::object, py::object>> results;
   /// From the results and then the operands, what the call returns. None for the one result.
   py::object finish;
   /// Whether it is worth threads, and handing the GIL over.
   bool is_long;
+  /// The bytes that each operand spans.
+  std::vector<uintptr_t> extents;
   py::object kept_alive;
   /// The graph takes one call at a time.
   mutable bool is_running = false;
 
-  /// Null if a label is bad, or if another thread is in the graph.
+  /// Whether the operand is writable, and lies apart from all that are not the very same array.
+  bool can_write(const CallKey& key, size_t out) const {
+    const std::span addresses = key.addresses();
+    for (size_t i = 0; i < addresses.size(); ++i) {
+      if (addresses[i] < addresses[out] + extents[out] &&
+          addresses[out] < addresses[i] + extents[i] && !key.operands()[i].is(key.operands()[out]))
+        return false;
+    }
+    return is_writable(key.operands()[out]);
+  }
+
+  /// Null if a label or an `out` is bad, or if another thread is in the graph.
   py::object run(const CallKey& key) const {
     const size_t count = key.operands().size();
     uintptr_t addresses[CallKey::kMaxOperands + kMaxResults];
@@ -52,7 +65,13 @@ struct Plan {
     for (size_t i = 0; i < results.size(); ++i) {
       const auto& [source, address_of] = results[i];
       const bool is_numpy = address_of.is_none();
-      made[i] = is_numpy ? new_result(source, py::none()) : call(source, nullptr, 0, nullptr);
+      if (PyLong_CheckExact(source.ptr())) {
+        const size_t out = PyLong_AsSize_t(source.ptr());
+        if (!can_write(key, out)) return {};
+        made[i] = key.operands()[out];
+      } else {
+        made[i] = is_numpy ? new_result(source, py::none()) : call(source, nullptr, 0, nullptr);
+      }
       arguments[i] = made[i].ptr();
       addresses[count + i] = is_numpy
                                  ? uintptr_t(layout_of(made[i]).data)
@@ -160,7 +179,7 @@ py::object call_and_plan(const Planned& self, const std::shared_ptr<Entry>& entr
   if (!outcome[1].is_none()) {
     const py::tuple parts = outcome[1];
     Plan plan{parts[0].cast<Graph*>(), parts[1].cast<decltype(Plan::results)>(), parts[2],
-              parts[3].cast<bool>(), parts};
+              parts[3].cast<bool>(),   parts[4].cast<std::vector<uintptr_t>>(),  parts};
     if (plan.results.size() <= kMaxResults) {
       entry->plan = std::move(plan);
       without_plans.remove(entry->key);

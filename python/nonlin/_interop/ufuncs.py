@@ -21,8 +21,12 @@ _OPTIONS = ("where", "dtype", "casting", "order", "subok")
 def unary(module: str, name: str, compute: Any, doc: str) -> Callable[..., Any]:
     def ufunc(x: Any, out: Any = None, **options: Any) -> Any:
         # One more frame would cost as much as the call on a small array.
-        if type(x) is np.ndarray and out is None and not options:
-            return compute(x)
+        if type(x) is np.ndarray and not options:
+            if out is None:
+                return compute(x)
+            is_like_x = type(out) is np.ndarray and out.dtype is x.dtype and out.shape == x.shape
+            if is_like_x and x.dtype.kind == "f":
+                return compute(x, out=out)
         return call(ufunc, compute, out, options, x)
 
     ufunc.__module__, ufunc.__name__, ufunc.__qualname__, ufunc.__doc__ = module, name, name, doc

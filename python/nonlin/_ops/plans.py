@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from nonlin import _core
+from nonlin._array.layouts import extent
 from nonlin._array.types import Array
 from nonlin._device.device import HOST
 from nonlin._device.gpu import Gpu, admitted
@@ -91,8 +92,10 @@ def _observe(
     finally:
         observed.reset(token)
     is_long = _core.gil_releases() != releases
-    # A plan does not check `out` for overlaps.
-    if len(runs) != 1 or runs[0].outs or runs[0].op.uses_library_products:
+    if len(runs) != 1 or runs[0].op.uses_library_products:
+        return returned, None
+    # The other kinds count the writes to an array.
+    if runs[0].outs and not all(type(operand) is np.ndarray for operand in operands):
         return returned, None
     if is_long and not runs[0].kind.plans_long_calls:
         return returned, None
@@ -102,10 +105,13 @@ def _observe(
 def _plan(run: Run, operands: list[Any], returned: Any, is_long: bool) -> tuple[Any, ...] | None:
     numbers = {id(operand): number for number, operand in enumerate(operands)}
     places = {name: numbers[id(v)] for name, v in run.values.items() if id(v) in numbers}
+    outs = {name: numbers[id(out)] for name, out in run.outs.items() if id(out) in numbers}
     others = [value for name, value in run.values.items() if name not in places]
     arrays = list(map(run.kind.array_of, operands))
     if (
-        len(places) != len(operands)  # An array is a parameter, whose value is not in the key.
+        len(outs) != len(run.outs)
+        # An array is a parameter, whose value is not in the key.
+        or len(places) + len(outs) != len(operands)
         or not all(type(value) in (float, int, bool) for value in others)
         or any(stride < 0 for array in arrays for stride in array.strides)
         # A number on the host reaches a GPU by its value, which is not in the key either.
@@ -117,10 +123,12 @@ def _plan(run: Run, operands: list[Any], returned: Any, is_long: bool) -> tuple[
     recording = _GpuRecording(gpu) if gpu else Recording(HOST)
     inputs = list(map(recording.placeholder, arrays))
     values = {**run.values, **{name: inputs[number] for name, number in places.items()}}
-    results: dict[str, Any] = run.op.compute(recording, values, {})
+    results: dict[str, Any] = run.op.compute(
+        recording, values, {name: inputs[number] for name, number in outs.items()}
+    )
     buffers = list(map(buffer_of, [*inputs, *results.values()]))
     scratch = [buffer for buffer in recording.buffers if gpu and buffer not in buffers]
-    graph = _graph(recording, [*inputs, *results.values()], scratch)
+    graph = _graph(recording, [*inputs, *results.values()], scratch, len(outs))
     parts = {n: run.kind.finish(run.op, run.values, places, run.results[n]) for n in results}
     if isinstance(returned, dict):
         finish: Finish | None = _by_name(parts)
@@ -130,12 +138,16 @@ def _plan(run: Run, operands: list[Any], returned: Any, is_long: bool) -> tuple[
         finish = _in_order(type(returned), names, _by_name(parts))
     else:
         return None
-    allocators = [run.kind.allocator(a.layout, run.results[n]) for n, a in results.items()]
+    allocators = [
+        (outs[n], None) if n in outs else run.kind.allocator(a.layout, run.results[n])
+        for n, a in results.items()
+    ]
     if scratch:
         allocators += [run.kind.allocator(buffer.size, None) for buffer in scratch]
         finish = finish and _without_scratch(finish, len(results), len(allocators))
+    extents = [extent(array)[1] for array in arrays]
     # The steps hold the arrays that Python numbers became.
-    return graph and (graph, allocators, finish, is_long, recording.steps)
+    return graph and (graph, allocators, finish, is_long, extents, recording.steps)
 
 
 class _GpuRecording(Recording):
@@ -144,12 +156,14 @@ class _GpuRecording(Recording):
     admit = admitted
 
 
-def _graph(recording: Recording, arrays: list[Array], scratch: list[Buffer]) -> _core.Graph | None:
+def _graph(
+    recording: Recording, arrays: list[Array], scratch: list[Buffer], outs: int
+) -> _core.Graph | None:
     """None if a result is a view, or if the op needs other memory or more than one backend."""
     buffers = [*map(buffer_of, arrays), *scratch]
     backends = {step.backend for step in recording.steps} or {recording.backend_names[0]}
     if (
-        len(buffers) != len(recording.buffers)
+        len(buffers) - outs != len(recording.buffers)
         or set(buffers) != recording.buffers
         or len(backends) > 1
     ):
