@@ -18,21 +18,21 @@ from nonlin._capture.function import capture as capture
 from nonlin._core import BackendError as BackendError
 from nonlin._device.backends import use_backend as use_backend
 from nonlin._interop.sparse.selected_rows import SelectedRows as SelectedRows
-from nonlin._ops.bilinear import Bilinear
-from nonlin._ops.cross_entropy import CrossEntropy
+from nonlin._ops.bilinear.bilinear import Bilinear
+from nonlin._ops.losses.cross_entropy import CrossEntropy
 from nonlin._ops.flush import flush_subnormals as flush_subnormals
-from nonlin._ops.linear_cross_entropy import LinearCrossEntropy
-from nonlin._ops.logsumexp import LogSumExp
-from nonlin._ops.lrn import Lrn
-from nonlin._ops.norms import LayerNorm
-from nonlin._ops.norms import RmsNorm
-from nonlin._ops.sigmoid_cross_entropy import SigmoidCrossEntropy
-from nonlin._ops.softmax import Softmax
-from nonlin._ops.softmax import SoftmaxPassthrough
-from nonlin._ops.two_arrays import Gated
-from nonlin._ops.two_arrays import LogAddExp
-from nonlin._ops.two_arrays import Prelu
-from nonlin._ops.two_arrays import XLogY
+from nonlin._ops.losses.linear_cross_entropy import LinearCrossEntropy
+from nonlin._ops.softmax.logsumexp import LogSumExp
+from nonlin._ops.norms.lrn import Lrn
+from nonlin._ops.norms.norms import LayerNorm
+from nonlin._ops.norms.norms import RmsNorm
+from nonlin._ops.losses.sigmoid_cross_entropy import SigmoidCrossEntropy
+from nonlin._ops.softmax.softmax import Softmax
+from nonlin._ops.softmax.softmax import SoftmaxPassthrough
+from nonlin._ops.two_arrays.two_arrays import Gated
+from nonlin._ops.two_arrays.two_arrays import LogAddExp
+from nonlin._ops.two_arrays.two_arrays import Prelu
+from nonlin._ops.two_arrays.two_arrays import XLogY
 from nonlin._runtime.info import backends as backends
 from nonlin._runtime.info import info as info
 from nonlin._runtime.settings import empty_cache as empty_cache

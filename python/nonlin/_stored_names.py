@@ -5,25 +5,35 @@ import sys
 from types import ModuleType
 
 #: For each module that a pickle may name, what it has in it and where that really is.
-#: Only add to this. What nonlin.torch stores of _swap, _replaced and _optimize has not moved.
+#: Only add to this. Neither _ops.flush nor what is stored of nonlin.torch has moved.
 _MOVED = {
     "_activation": ["_ops.activations.activation:Activation"],
     "_backends": ["_runtime.info:backends", "_device.backends:use_backend"],
-    "_bilinear": ["_ops.bilinear:Bilinear", "_ops.bilinear:BilinearGradients"],
+    "_bilinear": ["_ops.bilinear.bilinear:Bilinear", "_ops.bilinear.bilinear:BilinearGradients"],
     "_capture": ["_capture.function:capture", "_capture.function:Captured"],
-    "_cross_entropy": ["_ops.cross_entropy:CrossEntropy"],
+    "_cross_entropy": ["_ops.losses.cross_entropy:CrossEntropy"],
     "_grad": ["_tensor.grad:grad"],
     "_gradients": [
-        "_ops.linear_cross_entropy:LinearCrossEntropyGradients",
-        "_ops.norms:LayerNormGradients",
-        "_ops.norms:RmsNormGradients",
-        "_ops.two_arrays:GatedGradients",
-        "_ops.two_arrays:LogAddExpGradients",
-        "_ops.two_arrays:PreluGradients",
-        "_ops.two_arrays:XLogYGradients",
+        "_ops.losses.linear_cross_entropy:LinearCrossEntropyGradients",
+        "_ops.norms.norms:LayerNormGradients",
+        "_ops.norms.norms:RmsNormGradients",
+        "_ops.two_arrays.two_arrays:GatedGradients",
+        "_ops.two_arrays.two_arrays:LogAddExpGradients",
+        "_ops.two_arrays.two_arrays:PreluGradients",
+        "_ops.two_arrays.two_arrays:XLogYGradients",
     ],
     "_graph": ["_capture.graph:Stats"],
-    "_lrn": ["_ops.lrn:Lrn"],
+    "_lrn": ["_ops.norms.lrn:Lrn"],
+    "_ops.linear_cross_entropy": ["_ops.losses.linear_cross_entropy:LinearCrossEntropy"],
+    "_ops.logsumexp": ["_ops.softmax.logsumexp:LogSumExp"],
+    "_ops.norms": ["_ops.norms.norms:LayerNorm", "_ops.norms.norms:RmsNorm"],
+    "_ops.sigmoid_cross_entropy": ["_ops.losses.sigmoid_cross_entropy:SigmoidCrossEntropy"],
+    "_ops.two_arrays": [
+        "_ops.two_arrays.two_arrays:Gated",
+        "_ops.two_arrays.two_arrays:LogAddExp",
+        "_ops.two_arrays.two_arrays:Prelu",
+        "_ops.two_arrays.two_arrays:XLogY",
+    ],
     "_selected_rows": ["_interop.sparse.selected_rows:SelectedRows"],
     "_settings": [
         "_runtime.info:info",
@@ -31,7 +41,7 @@ _MOVED = {
         "_runtime.settings:get_num_threads",
         "_runtime.settings:set_num_threads",
     ],
-    "_softmax": ["_ops.softmax:Softmax", "_ops.softmax:SoftmaxPassthrough"],
+    "_softmax": ["_ops.softmax.softmax:Softmax", "_ops.softmax.softmax:SoftmaxPassthrough"],
     "_tape": ["_tensor.tape:no_grad"],
     "_tensor": ["_tensor.tensor:from_dlpack", "_tensor.tensor:Tensor"],
 }

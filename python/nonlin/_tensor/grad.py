@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nonlin import _core
-from nonlin._ops.arithmetic import Binary
 from nonlin._ops.dispatch import apply, call
 from nonlin._ops.flush import flush_subnormals
-from nonlin._ops.moves import Copy, Separate
 from nonlin._ops.op import OUT, first_order_only
+from nonlin._ops.tensor_math.arithmetic import Binary
+from nonlin._ops.tensor_math.moves import Copy, Separate
 from nonlin._tensor import tracing
 from nonlin._tensor.tape import Node, Saved, no_grad
 from nonlin._tensor.tensor import Tensor

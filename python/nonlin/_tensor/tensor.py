@@ -19,11 +19,11 @@ from nonlin._core import BackendError
 from nonlin._device import dlpack
 from nonlin._device.device import HOST
 from nonlin._device.gpu import LEGACY_STREAM, checked_device, device_name, device_named, transfer
-from nonlin._ops.arithmetic import Binary, Matmul, Sum, negate
 from nonlin._ops.dispatch import apply
-from nonlin._ops.moves import Cast, Copy, Move, Reshape, Transpose
 from nonlin._ops.op import OUT
 from nonlin._ops.plans import planned
+from nonlin._ops.tensor_math.arithmetic import Binary, Matmul, Sum, negate
+from nonlin._ops.tensor_math.moves import Cast, Copy, Move, Reshape, Transpose
 from nonlin._runtime.arguments import Flag, flag
 from nonlin._runtime.names import refuse_unknown
 from nonlin._tensor import numpy_functions, tracing

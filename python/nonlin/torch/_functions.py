@@ -14,7 +14,7 @@ from nonlin._ops.activations.declaration import DECLARATIONS, Declaration
 from nonlin._ops.elementwise import Recipe
 from nonlin._ops.op import Flush
 from nonlin._ops.plans import planned
-from nonlin._ops.softmax import Softmax
+from nonlin._ops.softmax.softmax import Softmax
 from nonlin._runtime.arguments import choice, integer
 from nonlin.torch._fallback import mirrors
 from nonlin.torch._shortcut import activate

@@ -10,7 +10,7 @@ import nonlin as nl
 from nonlin._array.axes import checked_axis
 from nonlin._interop.torch import private
 from nonlin._ops.dispatch import apply
-from nonlin._ops.two_array_ops import Forward
+from nonlin._ops.two_arrays.two_array_ops import Forward
 from nonlin.torch._fallback import mirrors
 from nonlin.torch._functions import _floating, cross_entropy
 

@@ -88,7 +88,7 @@ def test_lora(is_before, on_head):
 
 
 def test_a_frozen_output_layer_costs_no_gradient():
-    from nonlin._ops.chunked_loss import ChunkedLoss
+    from nonlin._ops.losses.chunked_loss import ChunkedLoss
 
     model, run = pair("mistral")[0], ChunkedLoss.run
     model.lm_head.requires_grad_(False)

@@ -10,8 +10,9 @@ import torch
 from arrays import assert_close, assert_same_bits, every_type, normal
 from ml_dtypes import bfloat16
 from nonlin._device.gpu import device_named
-from nonlin._ops import chunked_loss, rows
-from nonlin._ops.linear_cross_entropy_ops import Forward
+from nonlin._ops import rows
+from nonlin._ops.losses import chunked_loss
+from nonlin._ops.losses.linear_cross_entropy_ops import Forward
 from nonlin._runtime.cuda import cuda
 from torch.nn import functional as F
 

@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 import torch
 from arrays import assert_same_bits, normal
-from nonlin._ops.arithmetic import Binary, Sum
 from nonlin._ops.dispatch import apply, call
 from nonlin._ops.op import OUT, STORED, Gradient, Op
 from nonlin._ops.signature import Signature
+from nonlin._ops.tensor_math.arithmetic import Binary, Sum
 
 
 @dataclass

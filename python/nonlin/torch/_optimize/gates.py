@@ -14,7 +14,7 @@ import nonlin as nl
 from nonlin._interop.torch import private
 from nonlin._ops.dispatch import apply
 from nonlin._ops.plans import planned
-from nonlin._ops.two_array_ops import Forward
+from nonlin._ops.two_arrays.two_array_ops import Forward
 from nonlin.torch._optimize import kernels, probe, recompute
 from nonlin.torch._replaced import Replacement
 

@@ -6,7 +6,7 @@ from nonlin._array.axes import Axis
 from nonlin._ops.dispatch import apply
 from nonlin._ops.layer import Layer
 from nonlin._ops.op import given
-from nonlin._ops.softmax_ops import Backward, Forward, Variant
+from nonlin._ops.softmax.softmax_ops import Backward, Forward, Variant
 
 
 class Softmax(Layer):

@@ -7,7 +7,7 @@ from nonlin._array.axes import Axis
 from nonlin._ops.dispatch import apply
 from nonlin._ops.gradients import named_gradients
 from nonlin._ops.layer import Layer
-from nonlin._ops.norm_ops import Backward, Forward
+from nonlin._ops.norms.norm_ops import Backward, Forward
 from nonlin._ops.op import given
 
 

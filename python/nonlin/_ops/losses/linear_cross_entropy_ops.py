@@ -12,14 +12,14 @@ from nonlin._array.parameters import real_parameter
 from nonlin._array.shapes import Shape
 from nonlin._array.types import FLOAT64, Array, DType, compute_type, result_type
 from nonlin._device.device import Device
-from nonlin._ops import cross_entropy_ops
-from nonlin._ops.arithmetic import MAX_BLAS_LENGTH
-from nonlin._ops.chunked_loss import ChunkedLoss
-from nonlin._ops.cross_entropy_ops import Reduction, named_type
 from nonlin._ops.dispatch import call
 from nonlin._ops.elementwise import Recipe
+from nonlin._ops.losses import cross_entropy_ops
+from nonlin._ops.losses.chunked_loss import ChunkedLoss
+from nonlin._ops.losses.cross_entropy_ops import Reduction, named_type
 from nonlin._ops.op import OUT, Blocks, Gradient, Op, Values, given, refuse_gradient
 from nonlin._ops.signature import Shapes, Signature
+from nonlin._ops.tensor_math.arithmetic import MAX_BLAS_LENGTH
 
 _LAYER = ("x", "weight", "bias")
 

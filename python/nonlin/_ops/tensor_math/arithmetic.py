@@ -12,9 +12,9 @@ from nonlin._core import Kernel, Pass
 from nonlin._device.device import Device
 from nonlin._ops import rows
 from nonlin._ops.dispatch import apply
-from nonlin._ops.moves import Broadcast, Linear, Reshape, Transpose, new_axes
 from nonlin._ops.op import OUT, Op, Values
 from nonlin._ops.signature import Shapes, Signature, same_shape
+from nonlin._ops.tensor_math.moves import Broadcast, Linear, Reshape, Transpose, new_axes
 from nonlin._runtime.arguments import flag
 
 MAX_BLAS_LENGTH = 2**31 - 1  # It counts in 32 bits.

@@ -11,9 +11,10 @@ from nonlin._array.layouts import broadcast_view
 from nonlin._array.types import FLOAT64, Array, DType, compute_type
 from nonlin._core import Kernel, Pass
 from nonlin._device.device import HOST, Device, Host
-from nonlin._ops import row_chunks, rows
+from nonlin._ops import rows
 from nonlin._ops.elementwise import Recipe
-from nonlin._ops.row_chunks import Chunk, even_slices
+from nonlin._ops.losses import row_chunks
+from nonlin._ops.losses.row_chunks import Chunk, even_slices
 
 
 class Budget(NamedTuple):

@@ -7,7 +7,7 @@ from nonlin._ops.activations.activation import Activation, declaration_for
 from nonlin._ops.dispatch import apply
 from nonlin._ops.gradients import named_gradients
 from nonlin._ops.layer import Layer
-from nonlin._ops.two_array_ops import Backward, Forward
+from nonlin._ops.two_arrays.two_array_ops import Backward, Forward
 
 
 class GatedGradients(NamedTuple):

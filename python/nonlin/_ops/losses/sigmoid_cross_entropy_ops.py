@@ -10,11 +10,11 @@ from nonlin._array.types import FLOAT64, Array, DType, result_type
 from nonlin._device.device import Device
 from nonlin._ops import rows
 from nonlin._ops.activations.catalog import sigmoid, softplus
-from nonlin._ops.arithmetic import Binary, Scale, multiply, negate
-from nonlin._ops.cross_entropy_ops import Reduction, named_type
 from nonlin._ops.dispatch import apply
+from nonlin._ops.losses.cross_entropy_ops import Reduction, named_type
 from nonlin._ops.op import OUT, Blocks, Gradient, Op, Values, refuse_gradient
 from nonlin._ops.signature import Shapes, Signature
+from nonlin._ops.tensor_math.arithmetic import Binary, Scale, multiply, negate
 from nonlin._runtime.arguments import choice
 
 _WEIGHTS = ("weight", "pos_weight")

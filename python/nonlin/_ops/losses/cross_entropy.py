@@ -5,9 +5,9 @@ from typing import Any, NoReturn
 from numpy.typing import DTypeLike
 
 from nonlin._array.types import float_type_name
-from nonlin._ops.cross_entropy_ops import Backward, Forward, Reduction, ValueAndGrad
 from nonlin._ops.dispatch import apply, call
 from nonlin._ops.layer import Layer, Loss
+from nonlin._ops.losses.cross_entropy_ops import Backward, Forward, Reduction, ValueAndGrad
 from nonlin._ops.op import OUT
 
 

@@ -16,7 +16,7 @@ from nonlin._ops.dispatch import apply, call
 from nonlin._ops.layer import Layer, Varied
 from nonlin._ops.op import OUT, Gradient, Op, Values, given, refuse_gradient
 from nonlin._ops.signature import Shapes, Signature, broadcast_axes
-from nonlin._ops.softmax import softmax
+from nonlin._ops.softmax.softmax import softmax
 from nonlin._runtime.arguments import flag
 
 #: WeightedLogSumExp::Wanted in cpp/ops/rows/logsumexp.h.

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, NoReturn
 from numpy.typing import DTypeLike
 
 from nonlin._array.types import float_type_name
-from nonlin._ops.cross_entropy_ops import Reduction
 from nonlin._ops.dispatch import apply, call
 from nonlin._ops.gradients import named_gradients, needed
 from nonlin._ops.layer import Layer, Loss
-from nonlin._ops.linear_cross_entropy_ops import Backward, Forward
+from nonlin._ops.losses.cross_entropy_ops import Reduction
+from nonlin._ops.losses.linear_cross_entropy_ops import Backward, Forward
 from nonlin._ops.op import OUT, given
 
 

@@ -13,10 +13,10 @@ from nonlin._device.device import Device
 from nonlin._device.outputs import checked_out, unaliased
 from nonlin._ops.activations.declaration import Declaration
 from nonlin._ops.activations.ops import Backward as ActivationBackward
-from nonlin._ops.arithmetic import MAX_BLAS_LENGTH
 from nonlin._ops.dispatch import apply, call
 from nonlin._ops.op import OUT, Gradient, Op, Values
 from nonlin._ops.signature import Shapes, Signature
+from nonlin._ops.tensor_math.arithmetic import MAX_BLAS_LENGTH
 
 #: In the order in which a backend takes their gradients.
 NAMES = ("x1", "x2", "weight", "bias")

@@ -17,7 +17,7 @@ from nonlin._ops.dispatch import apply, call
 from nonlin._ops.gradients import gradient_arrays
 from nonlin._ops.op import OUT, Gradient, Op, Values
 from nonlin._ops.signature import Shapes, Signature, broadcast_axes
-from nonlin._ops.two_array_rules import RULES, Chain, Rule
+from nonlin._ops.two_arrays.two_array_rules import RULES, Chain, Rule
 
 
 @dataclass

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from nonlin._ops.activations.activation import Activation, declaration_for
 from nonlin._ops.activations.declaration import Declaration
-from nonlin._ops.bilinear_ops import NAMES, Backward, Forward
+from nonlin._ops.bilinear.bilinear_ops import NAMES, Backward, Forward
 from nonlin._ops.dispatch import apply, call
 from nonlin._ops.gradients import needed, outs_by_name
 from nonlin._ops.layer import Layer

@@ -14,12 +14,13 @@ from nonlin._array.shapes import Shape, broadcast_like
 from nonlin._array.types import FLOAT64, Array, DType, compute_type, result_type, rounded_number
 from nonlin._device.device import Device
 from nonlin._device.dlpack import bfloat16
-from nonlin._ops import rows, softmax, softmax_ops
-from nonlin._ops.arithmetic import Binary, Scale, multiply
+from nonlin._ops import rows
 from nonlin._ops.dispatch import apply
-from nonlin._ops.moves import Reshape
 from nonlin._ops.op import OUT, Blocks, Gradient, Op, Underived, Values, given
 from nonlin._ops.signature import Shapes, Signature
+from nonlin._ops.softmax import softmax, softmax_ops
+from nonlin._ops.tensor_math.arithmetic import Binary, Scale, multiply
+from nonlin._ops.tensor_math.moves import Reshape
 from nonlin._runtime.arguments import choice, integer
 
 Reduction = Literal["mean", "sum", "none"]

@@ -1,0 +1,1 @@
+"""The cross-entropies, and the one that is fused with a linear layer."""

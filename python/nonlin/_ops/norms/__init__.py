@@ -1,0 +1,1 @@
+"""RMS norm, layer norm and local response normalization."""

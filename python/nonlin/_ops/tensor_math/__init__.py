@@ -1,0 +1,1 @@
+"""A Tensor's own arithmetic, reshapes and copies."""

@@ -1,0 +1,1 @@
+"""Elementwise functions of two arrays, such as the gated units."""
