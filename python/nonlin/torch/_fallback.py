@@ -57,7 +57,8 @@ def mirrors(
                     raise refusal from None
 
         # Compiled code tells one function from another by its code alone.
-        either.__code__ = either.__code__.replace(co_name=ours.__name__)
+        function: Any = either
+        function.__code__ = function.__code__.replace(co_name=ours.__name__)
         private.script_as(either, theirs)
         return cast(Function, either)
 
@@ -72,7 +73,7 @@ def _is_deliberate(error: Exception) -> bool:
     last: Any = error.__traceback__
     while last.tb_next:
         last = last.tb_next
-    module = last.tb_frame.f_globals.get("__name__", "")
+    module: str = last.tb_frame.f_globals.get("__name__", "")
     instruction = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]]
     return module == __name__ or (module.startswith("nonlin.") and instruction == "RAISE_VARARGS")
 

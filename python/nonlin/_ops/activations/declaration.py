@@ -33,7 +33,8 @@ class Declaration:
         self.name = choose.__name__
         self.doc = inspect.cleandoc(choose.__doc__ or "")
         self.saves = saves
-        #: Whether y, though it is enough for a backward, has lost the derivative's tail.
+        #: Whether y, though it is enough for a backward, has lost the derivative's tail. Its struct
+        #: then declares `saturates` too.
         self.saturates = saturates
         self._choose = choose
         parameters = inspect.signature(choose).parameters
