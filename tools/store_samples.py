@@ -91,7 +91,7 @@ class WithLoss(nn.Module):  # type: ignore[misc]
 
 
 class Layers(nn.Module):  # type: ignore[misc]
-    """What `swap` leaves alone, from torch.nn or from nonlin.torch. It takes (2, 3)."""
+    """Norms, gates and losses, from torch.nn or from nonlin.torch. It takes (2, 3)."""
 
     def __init__(self, library: Any) -> None:
         super().__init__()

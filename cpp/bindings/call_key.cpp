@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <unordered_map>
+#include <utility>
 
 #include "bindings/operands.h"
 
@@ -96,12 +97,17 @@ bool CallKey::add_items(py::handle tuple, size_t first) {
 bool CallKey::add_by_role(py::handle value) {
   const auto found = roles.find(py::type::handle_of(value).ptr());
   if (found == roles.end()) return false;
-  const auto& [attributes, describe] = found->second;
+  const auto& [attributes, describe, describe_library] = found->second;
   if (attributes) {
     return std::ranges::all_of(
         *attributes, [&](const py::str& name) { return add(py::getattr(value, name), value); });
   }
   if (!describe) return PyTuple_Check(value.ptr()) ? add_items(value, 0) : add_name(value);
+  if (!std::exchange(knows_library_, true)) {
+    const py::object settings =
+        checked(unless_exiting([&] { return PyObject_CallNoArgs(describe_library.ptr()); }));
+    if (!PyTuple_CheckExact(settings.ptr()) || !add_items(settings, 0)) return false;
+  }
   const py::object layout =
       checked(unless_exiting([&] { return PyObject_CallOneArg(describe.ptr(), value.ptr()); }));
   if (!PyTuple_CheckExact(layout.ptr())) return false;

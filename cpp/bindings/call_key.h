@@ -19,6 +19,8 @@ struct KeyRole {
   std::optional<std::vector<py::str>> attributes;
   /// For another library's array. It gives None, or the address and then the layout.
   py::object describe;
+  /// Asked once for each key, before that. It gives None, or the library's settings.
+  py::object describe_library;
 };
 
 void set_key_role(py::type type, KeyRole role);
@@ -50,6 +52,7 @@ class CallKey {
   bool add_items(py::handle tuple, size_t first);
   bool add_by_role(py::handle value);
 
+  bool knows_library_ = false;
   size_t word_count_ = 0, operand_count_ = 0, named_count_ = 0;
   uint64_t words_[160];
   uintptr_t addresses_[kMaxOperands];

@@ -147,7 +147,6 @@ bool is_exactly_array(py::handle object) { return PyArray_CheckExact(object.ptr(
 
 bool is_packed(py::handle array) { return PyArray_ISCARRAY_RO(as_array(array)); }
 
-bool is_writable(py::handle array) { return PyArray_ISWRITEABLE(as_array(array)); }
 bool is_dtype(py::handle object) { return PyArray_DescrCheck(object.ptr()); }
 
 ArrayLayout layout_of(py::handle object) {

@@ -37,7 +37,6 @@ std::optional<ArrayView> plain_view(py::handle object);
 
 bool is_exactly_array(py::handle object);
 bool is_dtype(py::handle object);
-bool is_writable(py::handle array);
 /// In C order, and aligned.
 bool is_packed(py::handle array);
 

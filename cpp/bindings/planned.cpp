@@ -23,64 +23,80 @@ namespace {
 constexpr int kCallsBeforePlanning = 16;
 constexpr size_t kMaxEntries = 512, kMaxResults = 6;
 
-py::object call(py::handle function, PyObject* const* args, size_t count, PyObject* names) {
+py::object vectorcall(py::handle function, PyObject* const* args, size_t count, PyObject* names) {
   return checked(
       unless_exiting([&] { return PyObject_Vectorcall(function.ptr(), args, count, names); }));
+}
+
+template <class... Objects>
+py::object call(py::handle function, const Objects&... objects) {
+  PyObject* const args[] = {objects.ptr()..., nullptr};
+  return vectorcall(function, args, sizeof...(objects), nullptr);
+}
+
+py::tuple as_tuple(std::span<const py::object> items) {
+  py::tuple tuple(items.size());
+  for (size_t i = 0; i < items.size(); ++i)
+    PyTuple_SET_ITEM(tuple.ptr(), i, items[i].inc_ref().ptr());
+  return tuple;
 }
 
 struct Plan {
   /// Its slots are the operands, and then the results.
   Graph* graph;
   /// For each result, an array like it and None, or a function that allocates it and one that
-  /// gives its address, or the number of the operand that takes it and None.
+  /// gives its address, or the number of the operand that takes it and what says whether it may.
   std::vector<std::pair<py::object, py::object>> results;
-  /// From the results and then the operands, what the call returns. None for the one result.
+  /// None, or what gives the op's results for a tuple of these and one of the operands.
   py::object finish;
-  /// Whether it is worth threads, and handing the GIL over.
-  bool is_long;
+  /// The place of what the call returns among those, or what makes it of them.
+  py::object pick;
+  /// 0 unless it is worth threads, and handing the GIL over.
+  int max_threads;
   /// The bytes that each operand spans.
   std::vector<uintptr_t> extents;
   py::object kept_alive;
   /// The graph takes one call at a time.
   mutable bool is_running = false;
 
-  /// Whether the operand is writable, and lies apart from all that are not the very same array.
-  bool can_write(const CallKey& key, size_t out) const {
+  /// Whether the operand lies apart from all that are not the very same array.
+  bool lies_apart(const CallKey& key, size_t out) const {
     const std::span addresses = key.addresses();
     for (size_t i = 0; i < addresses.size(); ++i) {
       if (addresses[i] < addresses[out] + extents[out] &&
           addresses[out] < addresses[i] + extents[i] && !key.operands()[i].is(key.operands()[out]))
         return false;
     }
-    return is_writable(key.operands()[out]);
+    return true;
   }
 
   /// Null if a label or an `out` is bad, or if another thread is in the graph.
   py::object run(const CallKey& key) const {
     const size_t count = key.operands().size();
     uintptr_t addresses[CallKey::kMaxOperands + kMaxResults];
-    PyObject* arguments[CallKey::kMaxOperands + kMaxResults];
     py::object made[kMaxResults];
     std::ranges::copy(key.addresses(), addresses);
     for (size_t i = 0; i < results.size(); ++i) {
-      const auto& [source, address_of] = results[i];
-      const bool is_numpy = address_of.is_none();
+      const auto& [source, ask] = results[i];
       if (PyLong_CheckExact(source.ptr())) {
         const size_t out = PyLong_AsSize_t(source.ptr());
-        if (!can_write(key, out)) return {};
         made[i] = key.operands()[out];
+        if (!lies_apart(key, out) || call(ask, made[i]).ptr() != Py_True) return {};
+        addresses[count + i] = addresses[out];
+      } else if (ask.is_none()) {
+        made[i] = new_result(source, py::none());
+        addresses[count + i] = uintptr_t(layout_of(made[i]).data);
       } else {
-        made[i] = is_numpy ? new_result(source, py::none()) : call(source, nullptr, 0, nullptr);
+        made[i] = call(source);
+        addresses[count + i] = call(ask, made[i]).cast<uintptr_t>();
       }
-      arguments[i] = made[i].ptr();
-      addresses[count + i] = is_numpy
-                                 ? uintptr_t(layout_of(made[i]).data)
-                                 : call(address_of, &arguments[i], 1, nullptr).cast<uintptr_t>();
     }
     if (!run_graph({addresses, count + results.size()})) return {};
-    if (finish.is_none()) return made[0];
-    for (size_t i = 0; i < count; ++i) arguments[results.size() + i] = key.operands()[i].ptr();
-    return call(finish, arguments, results.size() + count, nullptr);
+    const bool picks_one = PyLong_CheckExact(pick.ptr());
+    if (picks_one && finish.is_none()) return made[PyLong_AsSize_t(pick.ptr())];
+    py::object all = as_tuple({made, results.size()});
+    if (!finish.is_none()) all = call(finish, all, as_tuple(key.operands()));
+    return picks_one ? py::object(all[pick]) : call(pick, all);
   }
 
   bool run_graph(std::span<const uintptr_t> addresses) const {
@@ -90,9 +106,9 @@ struct Plan {
       int limit;
       ~Restore() { is_running = false, cpu::limit_threads(limit); }
     } const restore{is_running, cpu::limit_threads(1)};
-    if (is_long) cpu::limit_threads(restore.limit);
+    cpu::limit_threads(std::min(restore.limit, max_threads));
     try {
-      is_long ? run_without_gil([&] { graph->run(addresses); }) : graph->run(addresses);
+      max_threads ? run_without_gil([&] { graph->run(addresses); }) : graph->run(addresses);
       return true;
     } catch (const std::out_of_range&) {
       return false;
@@ -171,15 +187,14 @@ std::shared_ptr<Entry> entry_of(const CallKey& key) {
 /// Makes the call through the planner, which gives its result and a plan or None.
 py::object call_and_plan(const Planned& self, const std::shared_ptr<Entry>& entry,
                          const CallKey& key, std::span<PyObject* const> args, PyObject* names) {
-  py::list values, operands;
+  py::list values;
   for (PyObject* value : args) values.append(py::handle(value));
-  for (const py::object& operand : key.operands()) operands.append(operand);
-  PyObject* arguments[] = {self.function, values.ptr(), names ? names : Py_None, operands.ptr()};
-  const py::tuple outcome = call(self.planner, arguments, std::size(arguments), nullptr);
+  const py::tuple outcome = call(self.planner, py::handle(self.function), values,
+                                 py::handle(names ? names : Py_None), as_tuple(key.operands()));
   if (!outcome[1].is_none()) {
     const py::tuple parts = outcome[1];
-    Plan plan{parts[0].cast<Graph*>(), parts[1].cast<decltype(Plan::results)>(), parts[2],
-              parts[3].cast<bool>(),   parts[4].cast<std::vector<uintptr_t>>(),  parts};
+    Plan plan{parts[0].cast<Graph*>(), parts[1].cast<decltype(Plan::results)>(), parts[2], parts[3],
+              parts[4].cast<int>(),    parts[5].cast<std::vector<uintptr_t>>(),  parts};
     if (plan.results.size() <= kMaxResults) {
       entry->plan = std::move(plan);
       without_plans.remove(entry->key);
@@ -201,7 +216,7 @@ PyObject* call_planned(PyObject* object, PyObject* const* args, size_t flags, Py
         return call_and_plan(self, entry, key, all, names);
       }
     }
-    return call(self.function, args, flags, names);
+    return vectorcall(self.function, args, flags, names);
   });
 }
 
@@ -255,10 +270,11 @@ void bind_planned(py::module_& module) {
   module.def("gil_releases", [] { return gil_releases; });
   module.def("key_by_identity", [](py::type type) { set_key_role(type, {}); });
   module.def("key_by_attributes", [](py::type type, std::vector<py::str> names) {
-    set_key_role(type, {std::move(names), {}});
+    set_key_role(type, {std::move(names), {}, {}});
   });
-  module.def("key_by_layout",
-             [](py::type type, py::object describe) { set_key_role(type, {{}, describe}); });
+  module.def("key_by_layout", [](py::type type, py::object describe, py::object describe_library) {
+    set_key_role(type, {{}, describe, describe_library});
+  });
   module.def("key_by_setting", [](py::object setting) { settings.push_back(setting); });
 }
 

@@ -41,25 +41,36 @@ def sum_into(
     kept = [axis for axis in range(like.ndim) if axis not in axes]
     is_one_tile = all(len(cuts[axis]) == 1 for axis in axes)
 
+    # The first tile is the largest.
+    first: Any = (*(cuts[axis][0] for axis in range(like.ndim)), ...)
+    all_terms = device.empty_like(like[first], wide)
+    if not is_one_tile:
+        shape = [all_terms.shape[axis] for axis in kept]
+        shares, totals = device.empty(shape, wide), device.empty(shape, FLOAT64)
+
     for outer in _tiles(cuts, kept):
         place: Any = (*outer.values(), ...)
         sums = target[place]
-        total: Array | None = None
-        for inner in _tiles(cuts, axes):
+        for number, inner in enumerate(_tiles(cuts, axes)):
             tile: Any = (*((outer | inner)[axis] for axis in range(like.ndim)), ...)
-            terms = device.empty_like(like[tile], wide)
+            terms = _corner(all_terms, like[tile].shape)
             fill(tile, terms)
-            share = sums if is_one_tile else device.empty(sums.shape, wide)
+            share = sums if is_one_tile else _corner(shares, sums.shape)
             rows.run(backend, "sum", [1], axes, terms, values=share)
-            total = share if total is None else _wide_sum(device, total, share)
-        if total is not None and not is_one_tile:
+            if is_one_tile:
+                continue
+            total = _corner(totals, sums.shape)
+            if number:
+                backend.elementwise([(Kernel("add", (), Pass.binary), (total, share))], [total])
+            else:
+                backend.copy(share, total)
+        if not is_one_tile:
             backend.copy(total, sums)
 
 
-def _wide_sum(device: Device, a: Array, b: Array) -> Array:
-    total = device.empty(a.shape, FLOAT64)
-    device.own_backend.elementwise([(Kernel("add", (), Pass.binary), (a, b))], [total])
-    return total
+def _corner(array: Array, shape: Shape) -> Array:
+    place: Any = (*map(slice, shape), ...)
+    return array[place]
 
 
 def _cuts(like: Array, most: int) -> dict[int, list[slice]]:

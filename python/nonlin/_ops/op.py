@@ -87,14 +87,14 @@ class Op(_Settings, ABC):
         """What adapters call: `run`, and then any flush."""
         results = self.run(device, values, outs)
         if self.flush == "all" and not self.flushes_itself:
-            for result in results.values():
-                if is_float_type(result.dtype):
+            for name, result in results.items():
+                if name in self.results and is_float_type(result.dtype):
                     elementwise.flush_in_place(device, result)
         return results
 
     @abstractmethod
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
-        """Which of these values, and whether OUT, `gradients` takes for those in `need`.
+        """Which of these values and of its results `gradients` takes for those in `need`.
 
         Raises if one of them can have no gradient.
         """
@@ -107,13 +107,14 @@ class Op(_Settings, ABC):
         out is zero.
         """
 
-    def ahead(self, need: Mapping[str, int]) -> "Op | None":
-        """For a scalar loss, whose gradients cost less together with it than later.
+    def with_residuals(self, need: Mapping[str, int]) -> "Op":
+        """What an autograd runs in its place. `need` has the item sizes of the taped values.
 
-        The op that gives OUT and, under their names, those gradients for a dloss of 1. `need` has
-        the item size of each value that will want one.
+        That op may compute arrays beside these results, which are kept for the first backward.
+        One with a value's name is that value's gradient for a dloss of 1, which may cost less
+        together with a scalar loss than later. `gradients` may find any other in `saved`.
         """
-        return None
+        return self
 
     def under_autocast(self, type_name: str) -> "Op":
         """For one that uses its library's products, where those are to be in this type."""

@@ -10,8 +10,9 @@ import copyreg
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar, cast
+from contextvars import Context, ContextVar, copy_context
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -24,15 +25,14 @@ from nonlin._device.recording import Buffer, Recording, buffer_of
 from nonlin._ops.op import Op, Values
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-#: From a plan's new results and then its operands, what the call returns.
-Finish = Callable[..., Any]
+#: From a plan's new arrays and its operands, the op's results as the adapter would give them.
+Finish = Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any]]
 
 
 class Kind:
     """What a plan needs to know about a kind of array. This class is for NumPy's."""
 
-    #: Whether a call that is long enough to release the GIL may have a plan too.
-    plans_long_calls = True
+    max_threads = _core.MAX_THREADS
     #: Where the call runs, unless that is the host.
     gpu: Gpu | None = None
 
@@ -40,18 +40,29 @@ class Kind:
         return operand
 
     def allocator(self, like: Any, result: Any) -> tuple[Any, Any]:
-        """For Plan::results in C++. `like` has the layout of `result`, and no memory.
-
-        For a GPU's scratch memory, `like` is its size and `result` is None.
-        """
+        """For Plan::results in C++. `like` has the layout of `result`, and no memory."""
         return like, None
 
-    def finish(self, op: Op, values: Values, places: dict[str, int], result: Any) -> Finish | None:
-        """What makes such a result of a new array, if anything. `places` numbers the operands."""
-        return None if isinstance(result, np.ndarray) else lambda array, *_: array[()]
+    def scratch(self, size: int) -> tuple[Any, Any]:
+        """The same for so many bytes that the call needs meanwhile."""
+        return functools.partial(_core.empty, (size,), np.dtype(np.uint8)), _core.address_of
+
+    def writer(self, out: Any) -> Callable[[Any], bool] | None:
+        """What says, before each write, whether that may go to an `out` with the key of this."""
+        return _is_writable if type(out) is np.ndarray else None
+
+    def finish(self, run: "Run", places: dict[str, int]) -> Finish | None:
+        """None if the new arrays are the results. `places` numbers the operands."""
+        if all(isinstance(result, np.ndarray) for result in run.results.values()):
+            return None
+        return lambda arrays, _: [array if array.ndim else array[()] for array in arrays]
 
 
-class Run(NamedTuple):
+_is_writable = operator.attrgetter("flags.writeable")
+
+
+@dataclass
+class Run:
     """An op that an adapter has run."""
 
     kind: Kind
@@ -59,6 +70,7 @@ class Run(NamedTuple):
     values: Values
     outs: Values
     results: Values
+    settings: Context = field(default_factory=copy_context)
 
 
 #: While a call is being observed, adapters add what they run to this.
@@ -80,7 +92,10 @@ def planned(function: Function) -> Function:
 
 
 def _observe(
-    function: Callable[..., Any], given: list[Any], names: Sequence[str] | None, operands: list[Any]
+    function: Callable[..., Any],
+    given: list[Any],
+    names: Sequence[str] | None,
+    operands: Sequence[Any],
 ) -> tuple[Any, tuple[Any, ...] | None]:
     """What the call returns, and its plan. The last of `given` have these names."""
     by_position = len(given) - len(names or ())
@@ -94,60 +109,54 @@ def _observe(
     is_long = _core.gil_releases() != releases
     if len(runs) != 1 or runs[0].op.uses_library_products:
         return returned, None
-    # The other kinds count the writes to an array.
-    if runs[0].outs and not all(type(operand) is np.ndarray for operand in operands):
-        return returned, None
-    if is_long and not runs[0].kind.plans_long_calls:
-        return returned, None
-    return returned, _plan(runs[0], operands, returned, is_long)
+    return returned, runs[0].settings.run(_plan, runs[0], operands, returned, is_long)
 
 
-def _plan(run: Run, operands: list[Any], returned: Any, is_long: bool) -> tuple[Any, ...] | None:
+def _plan(
+    run: Run, operands: Sequence[Any], returned: Any, is_long: bool
+) -> tuple[Any, ...] | None:
     numbers = {id(operand): number for number, operand in enumerate(operands)}
     places = {name: numbers[id(v)] for name, v in run.values.items() if id(v) in numbers}
     outs = {name: numbers[id(out)] for name, out in run.outs.items() if id(out) in numbers}
     others = [value for name, value in run.values.items() if name not in places]
-    arrays = list(map(run.kind.array_of, operands))
+    writers = {name: run.kind.writer(out) for name, out in run.outs.items()}
+    pick = _picker(returned, list(run.results.values()))
     if (
-        len(outs) != len(run.outs)
+        pick is None
+        or len(outs) != len(run.outs)
+        or not all(writers.values())
         # An array is a parameter, whose value is not in the key.
-        or len(places) + len(outs) != len(operands)
+        or {*places.values(), *outs.values()} != set(numbers.values())
+        or len(places) + len(outs) < len(operands)
         or not all(type(value) in (float, int, bool) for value in others)
-        or any(stride < 0 for array in arrays for stride in array.strides)
-        # A number on the host reaches a GPU by its value, which is not in the key either.
-        or (run.kind.gpu and any(isinstance(array, np.ndarray) for array in arrays))
     ):
         return None
+    arrays, gpu = list(map(run.kind.array_of, operands)), run.kind.gpu
+    if any(stride < 0 for array in arrays for stride in array.strides):
+        return None
+    # A number on the host reaches a GPU by its value, which is not in the key either.
+    if gpu and any(isinstance(array, np.ndarray) for array in arrays):
+        return None
 
-    gpu = run.kind.gpu
     recording = _GpuRecording(gpu) if gpu else Recording(HOST)
     inputs = list(map(recording.placeholder, arrays))
     values = {**run.values, **{name: inputs[number] for name, number in places.items()}}
-    results: dict[str, Any] = run.op.compute(
+    results: dict[str, Any] = dict.fromkeys(run.results) | run.op.compute(
         recording, values, {name: inputs[number] for name, number in outs.items()}
     )
     buffers = list(map(buffer_of, [*inputs, *results.values()]))
-    scratch = [buffer for buffer in recording.buffers if gpu and buffer not in buffers]
+    scratch = [buffer for buffer in recording.buffers if buffer not in buffers]
     graph = _graph(recording, [*inputs, *results.values()], scratch, len(outs))
-    parts = {n: run.kind.finish(run.op, run.values, places, run.results[n]) for n in results}
-    if isinstance(returned, dict):
-        finish: Finish | None = _by_name(parts)
-    elif len(results) == 1 and returned is next(iter(run.results.values())):
-        (finish,) = parts.values()
-    elif isinstance(returned, tuple) and (names := _names_of(returned, run.results)):
-        finish = _in_order(type(returned), names, _by_name(parts))
-    else:
+    if not graph:
         return None
-    allocators = [
-        (outs[n], None) if n in outs else run.kind.allocator(a.layout, run.results[n])
+    sources = [
+        (outs[n], writers[n]) if n in outs else run.kind.allocator(a.layout, run.results.get(n))
         for n, a in results.items()
-    ]
-    if scratch:
-        allocators += [run.kind.allocator(buffer.size, None) for buffer in scratch]
-        finish = finish and _without_scratch(finish, len(results), len(allocators))
+    ] + [run.kind.scratch(buffer.size) for buffer in scratch]
+    threads = run.kind.max_threads if is_long else 0
     extents = [extent(array)[1] for array in arrays]
     # The steps hold the arrays that Python numbers became.
-    return graph and (graph, allocators, finish, is_long, extents, recording.steps)
+    return graph, sources, run.kind.finish(run, places), pick, threads, extents, recording.steps
 
 
 class _GpuRecording(Recording):
@@ -159,7 +168,7 @@ class _GpuRecording(Recording):
 def _graph(
     recording: Recording, arrays: list[Array], scratch: list[Buffer], outs: int
 ) -> _core.Graph | None:
-    """None if a result is a view, or if the op needs other memory or more than one backend."""
+    """None if a result is a view, or if the op needs more than one backend."""
     buffers = [*map(buffer_of, arrays), *scratch]
     backends = {step.backend for step in recording.steps} or {recording.backend_names[0]}
     if (
@@ -176,28 +185,17 @@ def _graph(
     return graph
 
 
-def _without_scratch(finish: Finish, start: int, end: int) -> Finish:
-    return lambda *given: finish(*given[:start], *given[end:])
-
-
-def _by_name(parts: dict[str, Finish | None]) -> Finish:
-    def finish(*given: Any) -> dict[str, Any]:
-        operands = given[len(parts) :]
-        return {
-            name: part(array, *operands) if part else array
-            for (name, part), array in zip(parts.items(), given, strict=False)
-        }
-
-    return finish
-
-
-def _names_of(returned: tuple[Any, ...], results: Values) -> list[str]:
-    """For each item its result's name, which is "" for None. Empty if an item is anything else."""
-    names = {id(None): ""} | {id(result): name for name, result in results.items()}
-    found = [names[id(item)] for item in returned if id(item) in names]
-    return found if len(found) == len(returned) else []
-
-
-def _in_order(kind: type, names: list[str], by_name: Finish) -> Finish:
-    make = getattr(kind, "_make", kind)
-    return lambda *given: make(map(by_name(*given).get, names))
+def _picker(returned: Any, results: list[Any]) -> int | Callable[[Sequence[Any]], Any] | None:
+    """What makes `returned` of the results, or its place among them. None if it holds more."""
+    places = {id(None): -1} | {id(result): place for place, result in enumerate(results)}
+    if not isinstance(returned, (dict, tuple)):
+        return None if returned is None else places.get(id(returned))
+    items = returned.values() if isinstance(returned, dict) else returned
+    if not all(id(item) in places for item in items):
+        return None
+    order = [places[id(item)] for item in items]
+    if isinstance(returned, dict):
+        names = list(returned)
+        return lambda new: dict(zip(names, map((*new, None).__getitem__, order), strict=True))
+    make = getattr(type(returned), "_make", tuple)
+    return lambda new: make(map((*new, None).__getitem__, order))

@@ -78,6 +78,7 @@ def mapped(
     dtype: DType,
     out: object = None,
     aux: tuple[Array | None, ...] = (),
+    moments: Array | None = None,
 ) -> Array:
     """For a struct that maps x, or x and another array of its shape, to one result like x."""
     backend = device.backend(function)
@@ -86,7 +87,7 @@ def mapped(
         inputs = [unaliased_or_same(device, array, result) for array in inputs]
         aux = tuple(None if each is None else unaliased_aux(device, each, result) for each in aux)
     other = inputs[1] if inputs[1:] else None
-    run(backend, struct, params, axes, inputs[0], other, result, aux=aux)
+    run(backend, struct, params, axes, inputs[0], other, result, aux=aux, moments=moments)
     return result
 
 

@@ -32,23 +32,22 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
     # Before the call, which may overwrite them.
     saved = {name: save(op.function, name, values[name]) for name, save in _savers(op, to_save)}
     inputs, targets = _arrays(values), _arrays(outs)
-    early = (
-        op.ahead({name: node.dtype.itemsize for name, node in parents.items()}) if parents else None
-    )
+    need = {name: node.dtype.itemsize for name, node in parents.items()}
+    to_run = op.with_residuals(need) if need else op
     if trace := tracing.current.get():
         trace.note_nodes(value._node for value in values.values() if isinstance(value, Tensor))
         plain = [
             {n for n, v in group.items() if not isinstance(v, Tensor)} for group in (values, outs)
         ]
         trace.note_saved(saved.values())
-        results = trace.run(early or op, device, inputs, targets, *plain)
+        results = trace.run(to_run, device, inputs, targets, *plain)
     else:
         for array in (*inputs.values(), *targets.values()):
             tracing.refuse_stray(op.function, array)
-        results = (early or op).compute(device, inputs, targets)
+        results = to_run.compute(device, inputs, targets)
         note_writes(op.function, [results[name] for name in outs])
-    ahead = {name: array for name, array in results.items() if name != OUT} if early else {}
-    results = {name: array for name, array in results.items() if name not in ahead}
+    residuals = {n: a for n, a in results.items() if to_run is not op and n not in op.results}
+    results = {name: array for name, array in results.items() if name not in residuals}
     if OUT in to_save:
         saved[OUT] = Saved(op.function, OUT, results[OUT], results[OUT])
         if trace:
@@ -56,15 +55,13 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
 
     returned = {}
     for name, array in results.items():
-        node = Node(array, op, parents, saved, name) if parents else None
-        if node and ahead:
-            node.ahead = ahead
+        node = Node(array, op, parents, saved, name, residuals) if parents else None
         returned[name] = out = outs[name] if name in outs else Tensor._of(array)
         # A leaf stays a parameter. Any other tensor is now this op's result.
         if isinstance(out, Tensor) and not (out._node and out._node.op is None):
             out._node = node
     if (runs := observed.get()) is not None and (len(results) == 1 or not parents):
-        runs.append(Run(_TensorKind(), op, values, outs, returned))
+        runs.append(Run(_TensorKind(), to_run, values, outs, returned))
     return returned
 
 
@@ -72,20 +69,25 @@ class _TensorKind(Kind):
     def array_of(self, operand: Any) -> Any:
         return operand._array if isinstance(operand, Tensor) else operand
 
-    def finish(self, op: Op, values: Values, places: dict[str, int], result: Any) -> Finish:
-        of, function = Tensor._of, op.function
-        if result._node is None:
-            return lambda array, *_: of(array)
-        taped = [(name, places[name]) for name in result._node.parents]
-        to_save = _to_save(op, values, result._node.parents)
+    def writer(self, out: Any) -> None:
+        """The tape has to hear of each write."""
+
+    def finish(self, run: Run, places: dict[str, int]) -> Finish:
+        of, function, values, count = Tensor._of, run.op.function, run.values, len(run.results)
+        node = next(iter(run.results.values()))._node
+        if node is None:
+            return lambda arrays, _: list(map(of, arrays[:count]))
+        op, result, residuals = node.op, node.result, list(node.residuals)
+        taped = [(name, places[name]) for name in node.parents]
+        to_save = _to_save(op, values, node.parents)
         tensors = [(n, places[n]) for n in to_save if isinstance(values.get(n), Tensor)]
         rest = [name for name in to_save if name not in dict(tensors)]
         savers = [(name, save, places.get(name)) for name, save in _savers(op, rest)]
         numbers = {name: value for name, value in values.items() if name not in places}
         saves_result = OUT in to_save
 
-        def finish(array: Array, *operands: Any) -> Tensor:
-            parents, saved = {}, {}
+        def finish(arrays: tuple[Array, ...], operands: tuple[Any, ...]) -> list[Tensor]:
+            array, parents, saved = arrays[0], {}, {}
             for name, place in taped:
                 parents[name] = operands[place]._node
             for name, place in tensors:
@@ -95,7 +97,8 @@ class _TensorKind(Kind):
                 saved[name] = save(function, name, numbers[name] if at is None else operands[at])
             if saves_result:
                 saved[OUT] = Saved(function, OUT, array, array)
-            return of(array, Node(array, op, parents, saved))
+            kept = dict(zip(residuals, arrays[1:], strict=False)) if residuals else None
+            return [of(array, Node(array, op, parents, saved, result, kept))]
 
         return finish
 

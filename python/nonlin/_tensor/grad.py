@@ -90,11 +90,12 @@ def _walk(last: Node, dy: Tensor, wanted: set[Node]) -> dict[Node, Tensor]:
             raise first_order_only(node.op)
         _core.flush_choice.set(bool(node.op.flush))
         saved = _saved_values(node)
-        if node.ahead:
-            parts = _taken_ahead(node, gradient, need)
+        residuals, node.residuals = {n: Tensor._of(a) for n, a in node.residuals.items()}, {}
+        if residuals.keys() & need:
+            parts = {name: _scaled(residuals[name], gradient) for name in need}
         else:
-            parts = dict(node.op.gradients({node.result: gradient}, saved, need))
-        del saved, gradient
+            parts = dict(node.op.gradients({node.result: gradient}, saved | residuals, need))
+        del saved, residuals, gradient
         for name in filter(parts.__contains__, need):
             parent = node.parents[name]
             if not node.op.flush:
@@ -106,15 +107,10 @@ def _walk(last: Node, dy: Tensor, wanted: set[Node]) -> dict[Node, Tensor]:
     return gradients
 
 
-def _taken_ahead(node: Node, dloss: Tensor, need: Iterable[str]) -> dict[str, Tensor]:
-    """They are scaled in place, and a later walk computes its own. A replay has to keep them."""
-    ahead, node.ahead = {name: Tensor._of(node.ahead[name]) for name in need}, {}
-    return {
-        name: apply(
-            Binary("multiply"), {"a": part, "b": dloss}, None if tracing.current.get() else part
-        )
-        for name, part in ahead.items()
-    }
+def _scaled(gradient: Tensor, dloss: Tensor) -> Any:
+    """In place, since a later walk computes its own. A replay has to keep it."""
+    out = None if tracing.current.get() else gradient
+    return apply(Binary("multiply"), {"a": gradient, "b": dloss}, out)
 
 
 def _saved_values(node: Node) -> dict[str, Any]:

@@ -130,11 +130,11 @@ class Node:
 
     __slots__ = (
         "__weakref__",
-        "ahead",
         "dtype",
         "number",
         "op",
         "parents",
+        "residuals",
         "result",
         "saved",
         "shape",
@@ -147,14 +147,15 @@ class Node:
         parents: Mapping[str, "Node"] | None = None,
         saved: Mapping[str, Saved] | None = None,
         result: str = OUT,
+        residuals: Mapping[str, Array] | None = None,
     ) -> None:
         self.shape: Shape = array.shape
         self.dtype: DType = array.dtype
         self.op, self.parents, self.saved = op, parents or {}, saved or {}
         #: Which of the op's results this is.
         self.result = result
-        #: The gradients of Op.ahead, until the first walk takes them.
-        self.ahead: dict[str, Array] = {}
+        #: Those of Op.with_residuals, until the first walk takes them.
+        self.residuals = residuals or {}
         #: Higher than its parents'.
         self.number = next(node_numbers)
 

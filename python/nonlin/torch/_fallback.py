@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from nonlin._core import BackendError, backend_choice
 from nonlin._interop.torch import private
+from nonlin._ops.plans import planned
 from nonlin.torch import _autocast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -25,14 +26,15 @@ def mirrors(
     """For a function with the arguments of `theirs`. Without a sample, it sees to autocast."""
 
     def decorate(ours: Function) -> Function:
-        names = list(inspect.signature(ours).parameters)
+        signature, call = inspect.signature(ours), planned(ours)
+        names = list(signature.parameters)
 
         def under_autocast(*args: Any, **kwargs: Any) -> Any:
             given = dict(zip(names, args, strict=False)) | kwargs
             is_regular = len(given) == len(args) + len(kwargs) and names[0] in given
             if not (sample and is_regular) or given.get("inplace"):
-                return ours(*args, **kwargs)
-            return ours(**_autocast.applied(theirs, sample, {names[0]: None} | given))
+                return call(*args, **kwargs)
+            return call(**_autocast.applied(theirs, sample, {names[0]: None} | given))
 
         @functools.wraps(ours)
         def either(*args: Any, **kwargs: Any) -> Any:
@@ -44,11 +46,13 @@ def mirrors(
             ):
                 return theirs(*args, **kwargs)
             try:
-                return (under_autocast if private.is_under_autocast() else ours)(*args, **kwargs)
+                return (under_autocast if private.is_under_autocast() else call)(*args, **kwargs)
             except _REFUSALS as refusal:
                 # A backend that is chosen by name never falls back.
                 if backend_choice.get() or not (
-                    _is_deliberate(refusal) or any(map(_is_foreign, (*args, *kwargs.values())))
+                    _is_deliberate(refusal)
+                    or any(map(_is_foreign, (*args, *kwargs.values())))
+                    or not _fit(signature, args, kwargs)
                 ):
                     raise
                 try:
@@ -66,7 +70,7 @@ def mirrors(
 
 
 def _is_deliberate(error: Exception) -> bool:
-    """Whether one of nonlin's checks has raised it, or the arguments do not fit our signature.
+    """Whether one of nonlin's checks has raised it.
 
     What Python, NumPy, PyTorch or a kernel raises further in is a fault of ours, and has to show.
     """
@@ -75,7 +79,15 @@ def _is_deliberate(error: Exception) -> bool:
         last = last.tb_next
     module: str = last.tb_frame.f_globals.get("__name__", "")
     instruction = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]]
-    return module == __name__ or (module.startswith("nonlin.") and instruction == "RAISE_VARARGS")
+    return module.startswith("nonlin.") and instruction == "RAISE_VARARGS"
+
+
+def _fit(signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
 
 
 def _is_foreign(value: object) -> bool:

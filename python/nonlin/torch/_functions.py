@@ -9,15 +9,14 @@ from torch.nn import functional
 
 import nonlin as nl
 from nonlin._interop.torch import private
-from nonlin._ops.activations.activation import Activation
 from nonlin._ops.activations.declaration import DECLARATIONS, Declaration
+from nonlin._ops.activations.ops import Forward
+from nonlin._ops.dispatch import apply
 from nonlin._ops.elementwise import Recipe
 from nonlin._ops.op import Flush
-from nonlin._ops.plans import planned
 from nonlin._ops.softmax.softmax import Softmax
 from nonlin._runtime.arguments import choice, integer
 from nonlin.torch._fallback import mirrors
-from nonlin.torch._shortcut import activate
 
 __all__ = [
     "bilinear", "celu", "celu_", "cross_entropy", "elu", "elu_", "gelu", "hardshrink",
@@ -29,7 +28,6 @@ __all__ = [
 
 #: PyTorch's default. It is there to prevent an overflow, which our softplus does not have.
 _SOFTPLUS_THRESHOLD = 20.0
-_WIDE = {torch.float32, torch.float64}
 _GATED = ("gelu", "gelu_tanh", "swish", "mish")
 
 
@@ -40,7 +38,10 @@ def torch_hardsigmoid() -> Recipe:
 
 # Saved programs hold that name.
 DECLARATIONS["torch_hardsigmoid"] = Declaration(torch_hardsigmoid, "y", True)
-_ACTIVATIONS = {**nl.ACTIVATIONS, "hardsigmoid": Activation(DECLARATIONS["torch_hardsigmoid"])}
+_ACTIVATIONS = {
+    **{name: activation._declaration for name, activation in nl.ACTIVATIONS.items()},
+    "hardsigmoid": DECLARATIONS["torch_hardsigmoid"],
+}
 
 
 def _floating(function: str, input: Tensor, name: str = "input") -> Tensor:
@@ -52,12 +53,13 @@ def _floating(function: str, input: Tensor, name: str = "input") -> Tensor:
     return input
 
 
-@planned
 def _apply(name: str, input: Tensor, inplace: bool = False, **params: float) -> Tensor:
     """It takes the activation by name, which the compiler can put into a graph."""
     # Other values keep their subnormals, since people take their logarithm.
     flush: Flush = "all" if name in _GATED else "gradients"
-    return activate(_ACTIVATIONS[name], _floating(name, input), params, flush, inplace)
+    declaration = _ACTIVATIONS[name]
+    op = Forward(declaration.name, declaration, params, flush=flush)
+    return apply(op, {"x": _floating(name, input)}, input if inplace else None)
 
 
 @mirrors(functional.relu)
@@ -282,8 +284,6 @@ def _along_rows(
     dtype: torch.dtype | None,
     scale: float = 1.0,
 ) -> Tensor:
-    if scale == 1 and dim is not None and dtype is None and getattr(input, "dtype", None) in _WIDE:
-        return layer(input.contiguous(), dim)
     function = layer.__name__ if scale == 1 else "softmin"
     # PyTorch's result is contiguous, and programs take views of it.
     x = _floating(function, input if dtype is None else input.to(dtype)).contiguous()

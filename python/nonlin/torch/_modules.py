@@ -15,9 +15,6 @@ __all__ = [
     "SiLU", "Sigmoid", "Softmax", "Softmax2d", "Softmin", "Softplus", "Softshrink", "Softsign",
     "Tanh", "Tanhshrink", "Threshold",
 ]  # fmt: skip
-#: Programs rely on `swap` leaving these alone, so a new module belongs here too.
-_NOT_SWAPPED = {"CELU", "GLU", "BCEWithLogitsLoss", "LayerNorm", "PReLU", "RMSNorm", "Softmin"}
-SWAPPED = [name for name in __all__ if name not in _NOT_SWAPPED]
 
 
 class ReLU(nn.ReLU):

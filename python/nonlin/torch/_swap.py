@@ -68,7 +68,7 @@ class SqrtSoftplus(nn.Module):
 _Replacement = tuple[type, dict[str, Any]]
 
 _FOR_TORCH: dict[type, _Replacement] = {
-    getattr(nn, name): (getattr(_modules, name), {}) for name in _modules.SWAPPED
+    getattr(nn, name): (getattr(_modules, name), {}) for name in _modules.__all__
 }
 
 # By name, so that transformers need not be imported, and may be of any version.

@@ -9,6 +9,7 @@ import nonlin.torch as nt
 import numpy as np
 import pytest
 import torch
+from mirrored_calls import CASES, X
 from nonlin import _core
 from nonlin._interop.torch import memory
 from torch import nn
@@ -19,55 +20,8 @@ from torch_support import leaves, needs_torch, normal
 
 FUNCTIONS = [name for name in nt.__all__ if hasattr(F, name)]
 MODULES = [name for name in nt.__all__ if hasattr(nn, name)]
-X, LABELS, WEIGHTS = (3, 4, 5), torch.tensor([1, 3, 0]), torch.tensor([0.5, 2, 1, 3]).double()
+LABELS, WEIGHTS = torch.tensor([1, 3, 0]), torch.tensor([0.5, 2, 1, 3]).double()
 
-#: A function, its module, the shapes of its float arguments, and its options.
-CASES = [
-    ("relu", "ReLU", [X], {}),
-    ("relu6", "ReLU6", [X], {}),
-    ("hardtanh", "Hardtanh", [X], {}),
-    ("hardtanh", "Hardtanh", [X], {"min_val": -2, "max_val": 0.5}),
-    ("leaky_relu", "LeakyReLU", [X], {}),
-    ("leaky_relu", "LeakyReLU", [X], {"negative_slope": 0.3}),
-    ("threshold", "Threshold", [X], {"threshold": -0.5, "value": 0}),
-    ("threshold", "Threshold", [X], {"threshold": 0.5, "value": -2}),
-    ("elu", "ELU", [X], {}),
-    ("elu", "ELU", [X], {"alpha": 0.3}),
-    ("selu", "SELU", [X], {}),
-    ("celu", "CELU", [X], {}),
-    ("celu", "CELU", [X], {"alpha": 0.5}),
-    ("gelu", "GELU", [X], {}),
-    ("gelu", "GELU", [X], {"approximate": "tanh"}),
-    ("silu", "SiLU", [X], {}),
-    ("mish", "Mish", [X], {}),
-    ("hardswish", "Hardswish", [X], {}),
-    ("sigmoid", "Sigmoid", [X], {}),
-    ("logsigmoid", "LogSigmoid", [X], {}),
-    ("hardsigmoid", "Hardsigmoid", [X], {}),
-    ("tanh", "Tanh", [X], {}),
-    ("softsign", "Softsign", [X], {}),
-    ("softplus", "Softplus", [X], {}),
-    ("softplus", "Softplus", [X], {"beta": 2, "threshold": 1}),
-    ("softplus", "Softplus", [X], {"beta": -0.5}),
-    ("tanhshrink", "Tanhshrink", [X], {}),
-    ("hardshrink", "Hardshrink", [X], {}),
-    ("hardshrink", "Hardshrink", [X], {"lambd": 2}),
-    ("softshrink", "Softshrink", [X], {}),
-    ("softshrink", "Softshrink", [X], {"lambd": 2}),
-    ("softmax", "Softmax", [X], {"dim": 1}),
-    ("log_softmax", "LogSoftmax", [X], {"dim": -1}),
-    ("local_response_norm", "LocalResponseNorm", [X], {"size": 3}),
-    ("local_response_norm", "LocalResponseNorm", [(*X, 2)], {"size": 2, "alpha": 1, "k": 2}),
-    ("cross_entropy", "CrossEntropyLoss", [X, X], {"label_smoothing": 0.1, "reduction": "none"}),
-    ("softmin", "Softmin", [X], {"dim": 1}),
-    ("glu", "GLU", [X], {"dim": 1}),
-    ("prelu", None, [X, (4,)], {}),
-    ("prelu", None, [(5,), (1,)], {}),
-    ("layer_norm", None, [X], {"normalized_shape": [4, 5]}),
-    ("rms_norm", None, [X], {"normalized_shape": [5]}),
-    ("binary_cross_entropy_with_logits", "BCEWithLogitsLoss", [X, X], {"reduction": "none"}),
-    ("bilinear", None, [(2, 3), (2, 4), (5, 3, 4), (5,)], {}),
-]
 WITH_PARAMETERS = {"PReLU": 4, "LayerNorm": (4, 5), "RMSNorm": 5}
 cases = pytest.mark.parametrize(("name", "module", "shapes", "options"), CASES)
 in_place_cases = pytest.mark.parametrize(

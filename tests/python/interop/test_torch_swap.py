@@ -28,8 +28,8 @@ def test_what_is_replaced():
     model = nn.Sequential(shared, nn.Linear(3, 3).double(), inner, Doubled(), patched).eval()
     (x,) = normal((5, 3))
     expected = model(x)
-    assert nt.swap(model) == 2
-    assert [type(m) for m in (*inner, *model[3:])] == [nt.ELU, nt.GELU, nn.CELU, Doubled, nn.Tanh]
+    assert nt.swap(model) == 3
+    assert [type(m) for m in (*inner, *model[3:])] == [nt.ELU, nt.GELU, nt.CELU, Doubled, nn.Tanh]
     assert (model[0], inner[0].training) == (shared, False)
     torch.testing.assert_close(model(x), expected)
     assert nt.swap(model) == 0
@@ -96,8 +96,8 @@ def logits_and_gradients(model):
 @pytest.mark.parametrize(
     ("name", "kind", "count"),
     [
-        ("distilbert/distilgpt2", "AutoModelForCausalLM", 6),
-        ("distilbert/distilbert-base-uncased", "AutoModelForMaskedLM", 8),
+        ("distilbert/distilgpt2", "AutoModelForCausalLM", 19),
+        ("distilbert/distilbert-base-uncased", "AutoModelForMaskedLM", 22),
     ],
 )
 def test_pretrained_models(transformers, tmp_path, name, kind, count):
@@ -154,9 +154,9 @@ def saved_and_loaded(model):
 def test_unswap_gives_back_the_classes_and_attributes(between):
     model = nn.Sequential(nn.ELU(0.5, True), nn.GELU("tanh"), nn.Softmax(0), nn.CELU(), Doubled())
     before = [copy.deepcopy(state_of(module)) for module in model]
-    assert nt.swap(model) == 3
+    assert nt.swap(model) == 4
     model = between(model)
-    assert nt.unswap(model) == 3
+    assert nt.unswap(model) == 4
     assert [state_of(module) for module in model] == before
     assert nt.unswap(model) == 0
 

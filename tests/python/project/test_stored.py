@@ -72,7 +72,7 @@ def every(name):
 
 @needs_torch("2.13", "an older PyTorch has no linear_cross_entropy")
 @every("layers.pt")
-def test_the_modules_that_swap_leaves_load_and_train(file):
+def test_the_norms_gates_and_losses_load_and_train(file):
     body, binary, fused, newest = torch.load(file, weights_only=False)
     assert all(value is eval(name, {"nt": nt}) for name, value in newest.items())
     assert {type(module).__module__ for module in (*body[1:], binary, fused)} == {"nonlin.torch"}

@@ -3,9 +3,7 @@
 import copy
 import inspect
 import pickle
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
 from unittest import mock
 
 import nonlin as nl
@@ -17,33 +15,10 @@ from arrays import LAYOUTS, activation_of, assert_same_bits, every_activation, e
 from every_function import CALLS
 from nonlin import _core
 from nonlin._ops.op import Op
-from nonlin._ops.plans import observed
+from planning import OFTEN, often, python_frames, the_long_way
 from torch.fx.experimental.proxy_tensor import make_fx
 
-OFTEN = _core.CALLS_BEFORE_PLANNING + 2
 LABELS = np.array([0, 2, 1, 1])
-
-
-def often(call):
-    for _ in range(OFTEN):
-        result = call()
-    return result
-
-
-def the_long_way(call):
-    context = copy_context()
-    context.run(observed.set, [])
-    return context.run(call)
-
-
-def python_frames(call):
-    frames = []
-    sys.setprofile(lambda frame, event, _: frames.append(frame) if event == "call" else None)
-    try:
-        call()
-    finally:
-        sys.setprofile(None)
-    return len(frames)
 
 
 KINDS = {"numpy": lambda array: array, "Tensor": nl.Tensor, "torch": torch.from_numpy}

@@ -11,6 +11,7 @@ from nonlin._interop.checks import out_name
 from nonlin._interop.torch import autograd, custom_op, memory, modes, private, transforms
 from nonlin._ops import derivatives
 from nonlin._ops.activations.catalog import identity
+from nonlin._ops.in_place import KeepingInput
 from nonlin._ops.op import OUT, Op, Values
 from nonlin._tensor.tensor import Tensor
 
@@ -70,11 +71,9 @@ def _transformed(op: Op, values: Values, outs: Values) -> dict[str, Any]:
 
 
 def _new_results(op: Op, values: Values, needs_operator: bool) -> dict[str, Any]:
-    if needs_operator:
-        results = custom_op.run(op, {**values, **_copies_to_save(op, values)})
-    else:
-        described, tensors = autograd.split(op, values)
-        results = autograd.Nonlin.apply(described, *tensors)
+    if not needs_operator:
+        return autograd.recorded(op, values, lambda op: memory.run(op, values, {}))
+    results = custom_op.run(op, {**values, **_copies_to_save(op, values)})
     return dict(zip(op.results, results, strict=True))
 
 
@@ -95,10 +94,11 @@ def _write(op: Op, values: Values, outs: Values, needs_operator: bool) -> dict[s
     """PyTorch's copy_() and add_() enter the write into autograd or the graph."""
     to_save = _to_save(custom_op.specialized(op) if needs_operator else op, values)
     x: Any = values.get("x")
-    is_in_place = len(values) == 1 and x is outs.get(OUT) and "x" not in to_save
+    is_in_place = len(values) == 1 and x is outs.get(OUT) and not op.by_formula
     # Autograd refuses some views, and would do so only after the write.
     if is_in_place and not (needs_operator or private.base_of(x) is not x or x.is_neg()):
-        return {OUT: autograd.NonlinInPlace.apply(autograd.split(op, values)[0], x)[0]}
+        op = KeepingInput(op, op.function, flush=op.flush) if "x" in to_save else op
+        return {OUT: autograd.recorded(op, values, lambda op: memory.run(op, values, outs))[OUT]}
 
     kept = {
         name: _preserved(op.function, name, value, outs.values(), needs_operator)
@@ -122,8 +122,7 @@ def _stored(op: Op, results: Values, outs: Values, *, traced: bool) -> dict[str,
 
 
 def _to_save(op: Op, values: Values) -> Collection[str]:
-    described, tensors = autograd.split(op, values)
-    need = described.need(tensors) if torch.is_grad_enabled() else []
+    need = autograd.item_sizes(values) if torch.is_grad_enabled() else {}
     return derivatives.saves(op, values, need) if need else ()
 
 

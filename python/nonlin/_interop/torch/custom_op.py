@@ -3,10 +3,7 @@
 It costs more than a direct call, so that plain eager calls go around it.
 """
 
-# mypy: disable-error-code="misc"
-
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -84,20 +81,15 @@ def _below_autograd(text: str, tensors: list[torch.Tensor]) -> list[torch.Tensor
     return results
 
 
-class NonlinOperator(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, text: str, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        call = call_of(text)
+def _recorded(text: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    call = call_of(text)
 
-        def run(op: Op) -> Values:
-            own = text if op is call.op else text_of(call._replace(op=op))
-            return dict(zip(op.results, _below_autograd(own, list(tensors)), strict=True))
+    def compute(op: Op) -> Values:
+        # A graph can have only the residuals that an op declares as results.
+        own = text if op.results == call.op.results else text_of(call._replace(op=op))
+        return dict(zip(op.results, _below_autograd(own, tensors), strict=True))
 
-        return autograd.results_of(ctx, call, tensors, run)
-
-    @staticmethod
-    def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return None, *autograd.gradients(ctx, incoming)
+    return list(autograd.recorded(call.op, call.values(tensors), compute).values())
 
 
 def _transformed(text: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -122,7 +114,7 @@ def _differentiated(text: str, tensors: list[torch.Tensor]) -> list[torch.Tensor
     if transforms.applies_to(tensors):
         return _transformed(text, tensors)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return list(NonlinOperator.apply(text, *tensors))
+        return _recorded(text, tensors)
     return _below_autograd(text, tensors)
 
 

@@ -115,16 +115,6 @@ def _layout(shape: Shape, dtype: DType, order: Shape) -> tuple[Shape, torch.dtyp
     return steps, getattr(torch, dtype.name), size, tuple(step * dtype.itemsize for step in steps)
 
 
-def new_like(tensor: torch.Tensor, array: Array) -> tuple[torch.Tensor, Array]:
-    """A result for a CPU tensor, of which `array` is the view, and the result's view."""
-    # On an axis of length 1, empty_like() would keep a stride that PyTorch's functions do not.
-    if array.nbytes < storages.LARGE and array.flags.forc and 1 not in array.shape:
-        new = torch.empty_like(tensor)
-        return new, array_at(new, new.data_ptr(), array.shape, array.strides, array.dtype, True)
-    view = _HOST.empty_like(array, array.dtype)
-    return tensor_of(view), view
-
-
 def device_for(values: Iterable[object]) -> Device:
     """The device itself refuses what lies elsewhere."""
     for value in values:

@@ -1,11 +1,13 @@
 """The tensors of Op.prefers, which a backward uses only if they have not been overwritten."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
 from nonlin._interop.torch import memory, modes, private
-from nonlin._ops.op import OUT, Op, Values
+from nonlin._ops import derivatives
+from nonlin._ops.op import OUT, Op
 
 _NOTHING = torch.empty(0, device="cpu")
 
@@ -36,12 +38,16 @@ def to_save(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.clone()
 
 
-def to_use(op: Op, saved: Values, watches: Mapping[str, Watch]) -> Values:
+def to_use(
+    op: Op, backend: str | None, saved: dict[str, Any], watches: Mapping[str, Watch]
+) -> dict[str, Any]:
     """What `op.gradients` should get of the saved result and the watched values."""
-    result, values = saved[OUT], {name: saved[name] for name in watches}
-    if any(watch.has_seen_write(values[name]) for name, watch in watches.items()):
-        return {OUT: result}
-    if all(watch.is_copy for watch in watches.values()):
+    result, values, are_copies = saved[OUT], {}, True
+    for name, watch in watches.items():
+        if watch.has_seen_write(saved[name]):
+            return {OUT: result}
+        values[name], are_copies = saved[name], are_copies and watch.is_copy
+    if are_copies:
         return values
     if not torch.is_grad_enabled():
         return saved
@@ -49,7 +55,7 @@ def to_use(op: Op, saved: Values, watches: Mapping[str, Watch]) -> Values:
     # for that answer.
     if result.is_cuda and torch.cuda.is_current_stream_capturing():
         return {OUT: result}
-    again = memory.run(op, values, {})[OUT]
+    again = derivatives.settings_of(op, backend).run(memory.run, op, values, {})[OUT]
     if not (torch.equal(again, result) or torch.allclose(again, result, 0, 0, equal_nan=True)):
         return {OUT: result}
     # A second backward would not notice a write that comes after the first.

@@ -1,6 +1,7 @@
 """Every private interface of PyTorch that nonlin uses, and why no public one will do."""
 
 import functools
+import operator
 from typing import Any
 
 import torch
@@ -37,8 +38,8 @@ legacy_reduction = torch.nn._reduction.legacy_get_string
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 #: It rises with each tensor on a storage. A weak reference would tell us too late. Old builds for
 #: the CPU lack it.
-_use_count = getattr(torch._C, "_storage_Use_Count", None)
-HAS_USE_COUNT = _use_count is not None
+use_count: Any = getattr(torch._C, "_storage_Use_Count", None)
+handle_of = operator.attrgetter("_cdata")
 #: A differentiable view with a version counter of its own, which autograd unpacks after any write.
 unsafe_view = torch.ops.aten._unsafe_view.default
 #: What PyTorch's own manual on subclasses of Tensor builds them from.
@@ -52,6 +53,11 @@ no_dispatch_modes = _disable_current_modes
 is_under_autocast = torch._C._is_any_autocast_enabled
 #: They show a result's type with no kernel run. Autocast leaves meta tensors alone.
 stand_in_tensors = FakeTensorMode
+
+
+def plain_apply(function: type) -> Any:
+    """An autograd.Function's apply() without its look for transforms, which takes as long again."""
+    return super(torch.autograd.Function, function).apply
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
@@ -81,10 +87,6 @@ def script_as(ours: Any, theirs: Any) -> None:
 def version_of(tensor: torch.Tensor) -> int:
     """It rises with each write. Autograd's own check of it cannot be caught for one tensor."""
     return int(tensor._version)
-
-
-def use_count(storage: torch.UntypedStorage) -> int:
-    return int(_use_count(storage._cdata)) if _use_count else 0
 
 
 def is_being_compiled(value: object) -> bool:

@@ -39,21 +39,23 @@ class _Block:
         except RuntimeError:
             raise MemoryError(f"a result of {size} bytes could not be allocated") from None
         self.size, self._address = size, self.storage.data_ptr()
-        self._idle = self._holders()
+        self.handle = private.handle_of(self.storage)
+        # A tensor holds the storage in C++, and untyped_storage() hands out our very object.
+        self.idle_uses, self._idle_references = (
+            private.use_count(self.handle),
+            sys.getrefcount(self.storage),
+        )
         _ask_for_huge_pages(self._address, size)
 
     def is_free(self) -> bool:
-        return self._holders() == self._idle
+        is_unused = private.use_count(self.handle) == self.idle_uses
+        return bool(is_unused and sys.getrefcount(self.storage) == self._idle_references)
 
     def is_as_new(self) -> bool:
         """Not resized, moved to shared memory or pinned to its size by numpy()."""
         storage = self.storage
         place = storage.data_ptr(), storage.nbytes()
         return place == (self._address, self.size) and storage.resizable()
-
-    def _holders(self) -> tuple[int, int]:
-        """A tensor holds the storage in C++, and untyped_storage() hands out our very object."""
-        return private.use_count(self.storage), sys.getrefcount(self.storage)
 
 
 #: By id, the latest last. A thread takes one by popping it, which needs no lock.
@@ -71,7 +73,7 @@ def empty(
     if size not in _sizes:
         _sizes.append(size)
         _release()
-    elif size <= settings.cache_limit and private.HAS_USE_COUNT:
+    elif size <= settings.cache_limit and private.use_count:
         found = _reused(size)
         block = found or _new(size)
         tensor = torch.empty(0, dtype=dtype, device=_CPU).set_(block.storage, 0, shape, steps)
@@ -96,10 +98,10 @@ def unkept(
 
 def _reused(size: int) -> _Block | None:
     for block in reversed(list(_blocks.values())):
-        if block.size != size or not block.is_free() or not _blocks.pop(id(block), None):
+        if block.size != size or private.use_count(block.handle) != block.idle_uses:
             continue
         # Another thread may have used it and put it back meanwhile.
-        if block.is_free() and block.is_as_new():
+        if _blocks.pop(id(block), None) and block.is_free() and block.is_as_new():
             return block
     return None
 

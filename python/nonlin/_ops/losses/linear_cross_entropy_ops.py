@@ -213,12 +213,12 @@ class Forward(LinearLoss):
     def by_formula(self) -> tuple[str, ...]:
         return tuple(self.need)
 
-    def ahead(self, need: Mapping[str, int]) -> Op | None:
+    def with_residuals(self, need: Mapping[str, int]) -> Op:
         if self.need or not isinstance(self.reduction, str) or self.reduction == "none":
-            return None
+            return self
         sizes = {size for name, size in need.items() if name in _LAYER}
         if 2 in sizes and 8 in sizes:  # There is no one unrounded type for the compiler to expect.
-            return None
+            return self
         return replace(self, need=tuple(n for n in _LAYER if n in need), is_unrounded=2 in sizes)
 
     def gradients(self, incoming: Values, saved: Values, need: Collection[str]) -> Values:

@@ -1,7 +1,7 @@
 """RMS norm, layer norm and their gradients, as ops."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +9,7 @@ from nonlin._array.axes import Axis, from_the_end, row_axes
 from nonlin._array.parameters import real_parameter
 from nonlin._array.shapes import broadcast_like, spread
 from nonlin._array.types import Array, compute_type, result_type
+from nonlin._core import MOMENTS
 from nonlin._device.device import Device
 from nonlin._device.outputs import unaliased, unaliased_or_same
 from nonlin._ops import rows
@@ -18,6 +19,8 @@ from nonlin._ops.op import OUT, Gradient, Op, Values
 from nonlin._ops.signature import Shapes, Signature
 
 _AFFINE = ("weight", "bias")
+#: The moments of a shorter row would take too large a share of its memory.
+_LEAST_WITH_MOMENTS = 64
 
 
 @dataclass
@@ -74,11 +77,17 @@ class Forward(Norm):
         arrays, params = self._checked(device, values)
         x, out = arrays["x"], outs.get(OUT)
         axes, aux = self.axes(x.ndim), tuple(self._aux(arrays.get(n), x) for n in _AFFINE)
-        return {
-            OUT: rows.mapped(
-                device, self.function, "norm", params, axes, [x], result_type(x), out, aux
-            )
-        }
+        residuals = self._residuals(device, x, axes)
+        y = rows.mapped(
+            device, self.function, "norm", params, axes, [x], result_type(x), out, aux, **residuals
+        )
+        return {OUT: y, **residuals}
+
+    def _residuals(self, device: Device, x: Array, axes: tuple[int, ...]) -> dict[str, Array]:
+        return {}
+
+    def with_residuals(self, need: Mapping[str, int]) -> Op:
+        return _WithMoments(**vars(self))
 
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
         return [name for name in values if name != "bias" or name in need]
@@ -90,9 +99,19 @@ class Forward(Norm):
         return call(op, {"dy": incoming[OUT], **saved}, {})
 
 
+class _WithMoments(Forward):
+    """Also gives what it has summed of each row, which saves a CPU's backward that work."""
+
+    def _residuals(self, device: Device, x: Array, axes: tuple[int, ...]) -> dict[str, Array]:
+        if device.name != "cpu" or math.prod(x.shape[axis] for axis in axes) < _LEAST_WITH_MOMENTS:
+            return {}
+        others = [length for axis, length in enumerate(x.shape) if axis not in axes]
+        return {"moments": device.empty((MOMENTS, *others), compute_type(result_type(x)))}
+
+
 @dataclass
 class Backward(Norm, Gradient):
-    """Takes dy and the forward's values."""
+    """Takes dy and the forward's values, and perhaps its moments."""
 
     need: tuple[str, ...]
     stored_name = "norm.Backward"
@@ -115,6 +134,7 @@ class Backward(Norm, Gradient):
         rows.run(
             backend, "norm_backward", params, self.axes(x.ndim), x, dy, results.get("x"),
             aux=(self._aux(weight, x),), batch_sums=tuple(map(results.get, _AFFINE)),
+            known_moments=arrays.get("moments"),
         )  # fmt: skip
         return results
 

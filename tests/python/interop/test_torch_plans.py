@@ -1,0 +1,161 @@
+"""Repeated eager calls on PyTorch's tensors: little Python, and the results of the first call."""
+
+import inspect
+import os
+from unittest import mock
+
+import nonlin as nl
+import nonlin.torch as nt
+import pytest
+import torch
+from mirrored_calls import CASES
+from nonlin import _core
+from nonlin._ops import rows
+from planning import OFTEN, often, python_frames, the_long_way
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+from torch_support import normal
+
+OURS = os.path.dirname(nl.torch.__path__[0])
+IN_PLACE = [
+    (name, module, shapes, options | {"inplace": True})
+    for name, module, shapes, options in CASES
+    if "inplace" in inspect.signature(getattr(nt, name)).parameters
+]
+
+
+def leaves(shapes, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randn(shape, generator=generator).requires_grad_() for shape in shapes]
+
+
+def step(function, tensors):
+    y = function(*(tensor * 1 for tensor in tensors))
+    return y, *torch.autograd.grad(y, [t for t in tensors if t.requires_grad], y.detach() + 1)
+
+
+@pytest.mark.parametrize("batch", [3, 15_000])
+@pytest.mark.parametrize(("name", "_", "shapes", "options"), CASES + IN_PLACE)
+def test_a_step_makes_few_python_calls_and_gives_the_same_bits(name, _, shapes, options, batch):
+    batched = 2 if name == "bilinear" or name.endswith(("entropy", "logits")) else 1
+    shapes = [(batch, *shape[1:]) if at < batched else shape for at, shape in enumerate(shapes)]
+
+    def call(seed):
+        tensors = leaves(shapes, seed)
+        if name.endswith(("entropy", "logits")):
+            tensors[1].requires_grad_(False)
+        return lambda: step(lambda *given: getattr(nt, name)(*given, **options), tensors)
+
+    often(call(0))
+    assert 0 < python_frames(call(1), OURS) <= 60
+    for got, wanted in zip(call(1)(), the_long_way(call(1)), strict=True):
+        assert torch.equal(got, wanted)
+        assert got.stride() == wanted.stride()
+
+
+def test_results_that_are_still_held_cost_no_python_calls():
+    x, weight, bias = leaves([(512, 512), 512, 512])
+    held = [nt.layer_norm(x, (512,), weight, bias) for _ in range(100)]
+    call = lambda: step(lambda *t: nt.layer_norm(t[0], (512,), *t[1:]), [x, weight, bias])  # noqa: E731
+    often(call)
+    assert python_frames(call, OURS) <= 60
+    assert len({y.data_ptr() for y in held}) == 100
+
+
+@pytest.mark.parametrize("name", ["relu", "silu"])
+def test_a_planned_write_keeps_pytorchs_rules(name):
+    ours, theirs = getattr(nt, name), getattr(F, name)
+    (leaf,) = leaves([(4, 3)])
+    often(lambda: ours(leaf * 1, inplace=True))
+    often(lambda: ours(torch.ones(4, 3), inplace=True))
+
+    before = leaf.detach().clone()
+    with pytest.raises(RuntimeError, match="leaf"):
+        ours(leaf, inplace=True)
+    assert torch.equal(leaf, before)
+    with torch.inference_mode():
+        frozen = torch.ones(4, 3)
+    with pytest.raises(RuntimeError, match="inference"):
+        ours(frozen, inplace=True)
+    for saved in (leaf * 1, torch.ones(4, 3)):
+        product = leaf * saved
+        ours(saved, inplace=True)
+        with pytest.raises(RuntimeError, match="inplace"):
+            product.sum().backward()
+
+    def derivatives(function, view):
+        h = leaf * 2
+        function(view(h), inplace=True)
+        (first,) = torch.autograd.grad((h**3).sum(), leaf, create_graph=True)
+        return first, *torch.autograd.grad(first.square().sum(), leaf)
+
+    for view in (lambda h: h, lambda h: h.view(4, 3)):
+        found = often(lambda view=view: derivatives(ours, view))
+        torch.testing.assert_close(found, derivatives(theirs, view), rtol=1e-4, atol=1e-5)
+
+
+def test_a_plan_is_for_the_tensors_that_want_a_gradient():
+    x, weight = leaves([(4, 64), 64])
+    for wanted in ([x, weight], [x], [weight]):
+        given = [t if any(t is w for w in wanted) else t.detach() for t in (x, weight)]
+        found, expected = (
+            often(lambda f=f, given=given: step(lambda a, b: f(a, (64,), b), given))
+            for f in (nt.layer_norm, F.layer_norm)
+        )
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+    with torch.no_grad():
+        assert not often(lambda: nt.layer_norm(x, (64,), weight)).requires_grad
+
+
+def test_planned_labels_from_numpy_are_still_copied():
+    (x,), labels = leaves([(4, 3)]), torch.tensor([0, 1, 2, 0])
+    array = labels.numpy().copy()
+    loss = often(lambda: nl.cross_entropy(x, array))
+    array[:] = 1
+    expected = torch.autograd.grad(F.cross_entropy(x, labels), x)
+    torch.testing.assert_close(torch.autograd.grad(loss, x), expected)
+
+
+def test_a_large_plan_follows_pytorchs_threads(python):
+    code = f"""if True:
+        import os, torch, nonlin as nl, nonlin.torch as nt
+        nl.set_num_threads(2), torch.set_num_threads(1)
+        x = torch.ones(512, 1024)
+        count = len(os.listdir("/proc/self/task"))
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            [nt.gelu(x) for _ in range({OFTEN})]
+            print(len(os.listdir("/proc/self/task")) > count)"""
+    if not os.path.exists("/proc/self/task"):
+        pytest.skip("counts Linux's threads")
+    assert python(code).split() == ["False", "True"]
+
+
+@pytest.mark.parametrize("norm", [nl.layer_norm, nl.rms_norm])
+@pytest.mark.parametrize("kind", ["torch", "Tensor"])
+@pytest.mark.parametrize(("shape", "axis"), [((9, 700), -1), ((64, 5, 3), 0), ((2, 70_000), 1)])
+def test_a_norms_backward_takes_the_forwards_moments(norm, kind, shape, axis):
+    x, dy = (t.float().numpy() for t in normal(shape, shape))
+    x[0], x[1] = x[0] * 1e30, x[1] + 1e4
+    make, grad = (nl.Tensor, nl.grad) if kind == "Tensor" else (torch.tensor, torch.autograd.grad)
+    leaf = make(x, requires_grad=True)
+
+    def gradient():
+        return grad((norm(leaf, axis=axis) * make(dy)).sum(), [leaf])[0].numpy()
+
+    with mock.patch.object(rows, "run", wraps=rows.run) as run:
+        first = the_long_way(gradient)
+    (known,) = [c.kwargs["known_moments"] for c in run.call_args_list if "backward" in c.args[1]]
+    assert known.shape[0] == _core.MOMENTS
+    expected = norm.backward(dy, x, axis=axis).x
+    for found in (first, often(gradient)):
+        assert found.tobytes() == expected.tobytes()
+
+
+def test_a_checkpoint_may_run_again_by_another_path():
+    (x,) = leaves([(4, 64)])
+    with FlopCounterMode(display=False):
+        y = checkpoint(lambda h: nt.layer_norm(h, (64,)).sin(), x, use_reentrant=False)
+    expected = torch.autograd.grad(F.layer_norm(x, (64,)).sin().sum(), x)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x), expected)
