@@ -108,8 +108,14 @@ def test_a_mask_is_not_expanded_and_threads_change_no_bit():
     expected = nl.softmax(x, where=causal)
     assert_same_on_any_threads(lambda: [nl.softmax(x, where=causal)])
     nl.set_num_threads(2)
-    assert all_bytes(lambda: nl.softmax(x, where=causal, out=x)) < x.nbytes / 8
-    assert_same_bits(x, expected)
+    own = np.empty_like(x)
+
+    def in_place():
+        own[...] = x
+        nl.softmax(own, where=causal, out=own)
+
+    assert all_bytes(in_place) < x.nbytes / 8
+    assert_same_bits(own, expected)
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,7 @@ def peak_bytes(call):
 
 
 def all_bytes(call):
-    """peak_bytes, and the scratch, which is in the cache once the call is over."""
+    """peak_bytes, and the scratch, which is in the cache after the second of two calls."""
     call()  # The cache keeps only the sizes that recur.
     nl.empty_cache()
     kept = []
