@@ -5,6 +5,7 @@ The workers here are local processes. For many machines, give `Client` a schedul
 
 import argparse
 import resource
+import sys
 import time
 from typing import Any
 
@@ -15,6 +16,8 @@ import numpy as np
 from distributed import Client, LocalCluster
 
 MIB = 2**20
+#: macOS counts ru_maxrss in bytes, and Linux in KiB.
+MAXRSS_PER_MIB = 2**20 if sys.platform == "darwin" else 2**10
 CLASSES = 1024
 ROWS_IN_A_CHUNK = 1024
 WORKERS = 2
@@ -34,7 +37,7 @@ def local_cluster(worker_mib: int) -> Any:
 
 
 def peak_mib() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / MAXRSS_PER_MIB
 
 
 def loss_from_numpy(x: Any, labels: Any) -> float:

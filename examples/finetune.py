@@ -8,6 +8,7 @@ import argparse
 import multiprocessing
 import resource
 import statistics
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -20,6 +21,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MANUAL = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
 MEASURES = ("loss", "seconds for a step", "the process's peak memory, MiB")
+#: macOS counts ru_maxrss in bytes, and Linux in KiB.
+MAXRSS_PER_MIB = 2**20 if sys.platform == "darwin" else 2**10
 #: For each of MEASURES, its value at every step.
 History = list[tuple[float, ...]]
 
@@ -44,7 +47,7 @@ def train(options: argparse.Namespace, version: str) -> History:
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / MAXRSS_PER_MIB
         history.append((loss.item(), time.perf_counter() - start, peak))
         progress.set_postfix(loss=f"{loss.item():.3f}")
     return list(zip(*history, strict=True))

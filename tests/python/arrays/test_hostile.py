@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from accuracy import FLOAT_TYPES
 from arrays import assert_same_bits, native, normal
+from systems import linux_only
 
 #: Each is a call on two arrays of one shape, with at least one axis.
 CALLS = {
@@ -172,6 +173,7 @@ print(os.wait()[1], work())
     ]
 
 
+@linux_only
 def test_a_failed_allocation_leaves_the_library_usable(python):
     code = f"""
 import resource, nonlin as nl
@@ -196,9 +198,10 @@ for call in (
 
 
 @pytest.mark.heavy
+@linux_only
 def test_no_growth_over_100_000_calls(python):
     code = """
-import ctypes, gc, numpy as np, nonlin as nl
+import ctypes, gc, mmap, numpy as np, nonlin as nl
 step = nl.capture(lambda x, labels: nl.cross_entropy(x * 2, labels))
 def taped(x):
     leaf = nl.Tensor(x, requires_grad=True)
@@ -223,7 +226,7 @@ def resident_after(count):
     nl.empty_cache()
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # What malloc keeps for reuse is not growth.
-    return int(open("/proc/self/statm").read().split()[1]) * 4096
+    return int(open("/proc/self/statm").read().split()[1]) * mmap.PAGESIZE
 before = resident_after(10_000)
 print(resident_after(100_000) - before)
 """

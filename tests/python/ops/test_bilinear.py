@@ -17,6 +17,7 @@ from arrays import (
     padded_rows,
     random_layout,
 )
+from systems import linux_only
 
 NAMES = ("x1", "x2", "weight", "bias")
 
@@ -231,6 +232,7 @@ def test_bad_arguments(changes, error, message):
     assert (total == 7).all()
 
 
+@linux_only
 def test_the_blas_starts_no_thread_and_ends_no_process(python):
     code = """
 import os, resource, numpy as np, nonlin as nl

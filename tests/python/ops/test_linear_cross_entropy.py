@@ -14,6 +14,7 @@ from nonlin._ops import rows
 from nonlin._ops.losses import chunked_loss
 from nonlin._ops.losses.linear_cross_entropy_ops import Forward
 from nonlin._runtime.cuda import cuda
+from systems import linux_only
 from torch.nn import functional as F
 
 ROWS, WIDTH, CLASSES = (3, 13), 6, 17
@@ -347,6 +348,7 @@ def test_the_products_follow_autocast(chunks):
 @pytest.mark.heavy
 @pytest.mark.parametrize("library", ["numpy", "torch"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@linux_only
 def test_the_scratch_is_under_128_mib(python, library, dtype):
     """The logits would take 750 MiB in float32."""
     code = f"""

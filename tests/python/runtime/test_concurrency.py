@@ -8,6 +8,7 @@ import nonlin as nl
 import numpy as np
 import pytest
 from arrays import assert_same_bits, normal
+from systems import linux_only
 
 
 def test_several_python_threads_at_once():
@@ -39,6 +40,7 @@ def test_a_large_call_releases_the_gil():
         other.join()
 
 
+@linux_only
 def test_large_calls_use_the_threads_and_survive_a_fork(python):
     code = """
 import os, signal, numpy as np, nonlin as nl

@@ -6,6 +6,7 @@ import runpy
 import nonlin as nl
 import pytest
 from nonlin._runtime.cpus import usable_cpus
+from systems import linux_only
 
 THREADS = "import nonlin as nl; print(nl.get_num_threads())"
 
@@ -37,6 +38,10 @@ def test_the_default_number_of_threads(python):
     assert python(THREADS, OMP_NUM_THREADS="3,2") == "3"
     assert python(THREADS, OMP_NUM_THREADS="junk") == str(usable_cpus())
     assert python(THREADS, OMP_PROC_BIND="true") == str(usable_cpus())
+
+
+@linux_only
+def test_the_default_number_of_threads_follows_the_affinity(python):
     one_cpu = min(os.sched_getaffinity(0))
     assert python(f"import os; os.sched_setaffinity(0, [{one_cpu}]); {THREADS}") == "1"
 
@@ -78,11 +83,19 @@ def test_set_num_threads():
 
 def test_importing_changes_nothing(python):
     code = """
-import os, sys, numpy as np
-threads = len(os.listdir("/proc/self/task"))
-import nonlin
-print(len(os.listdir("/proc/self/task")) - threads, np.float32(1e-40) * np.float32(0.5) > 0)
-print("nonlin_blas" in open("/proc/self/maps").read())
+import sys, numpy as np, nonlin
+print(np.float32(1e-40) * np.float32(0.5) > 0)
 print(sorted({"ml_dtypes", "scipy", "torch", "jax"} & sys.modules.keys()))
 """
-    assert python(code) == "0 True\nFalse\n[]"
+    assert python(code) == "True\n[]"
+
+
+@linux_only
+def test_importing_starts_no_thread_and_loads_no_blas(python):
+    code = """
+import os, numpy
+threads = len(os.listdir("/proc/self/task"))
+import nonlin
+print(len(os.listdir("/proc/self/task")) - threads, "nonlin_blas" in open("/proc/self/maps").read())
+"""
+    assert python(code) == "0 False"

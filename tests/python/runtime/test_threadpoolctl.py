@@ -3,6 +3,7 @@
 import nonlin as nl
 import numpy as np
 import pytest
+from systems import linux_only
 
 threadpoolctl = pytest.importorskip("threadpoolctl")
 
@@ -23,6 +24,7 @@ def counts(*, ours):
     ],
     ids=["theirs first", "ours first", "looked up first"],
 )
+@linux_only
 def test_a_limit_holds_for_the_real_threads(python, imports):
     code = f"""{imports}
 import os, numpy as np
