@@ -197,11 +197,13 @@ def test_torch_lrn(size, shape, params):
 
 
 @pytest.mark.parametrize("scale", [1e-16, 1e18])
-def test_the_lrn_gradient_leaves_the_range_where_torchs_does(scale):
+def test_the_lrn_gradient_is_right_where_torchs_leaves_the_range(scale):
     x, params = np.float32([[[1], [2], [3]]]) * np.float32(scale), (3, 1, 0.75, 0)
-    _, theirs = run_torch(lambda x: functional.local_response_norm(x, *params), x)
-    np.testing.assert_allclose(nl.lrn.backward(1, x, *params), theirs, 1e-2)
-    exact = nl.lrn.backward(1, x.astype(np.float64), *params)
+    theirs, exact = (
+        run_torch(lambda x: functional.local_response_norm(x, *params), x.astype(dtype))[1]
+        for dtype in (np.float32, np.float64)
+    )
+    np.testing.assert_allclose(nl.lrn.backward(1, x, *params), exact, 1e-5)
     assert not np.allclose(theirs, exact, rtol=0.5, atol=0)
 
 

@@ -28,7 +28,8 @@ def mypy(tmp_path, pytestconfig):
 
     def check(program, settings=""):
         (tmp_path / "mypy.ini").write_text(f"[mypy]\nstrict = True\n{settings}")
-        cache = pytestconfig.cache.mkdir(f"mypy-{program}")
+        has_cache = pytestconfig.pluginmanager.has_plugin("cacheprovider")
+        cache = pytestconfig.cache.mkdir(f"mypy-{program}") if has_cache else tmp_path / "cache"
         command = [sys.executable, "-m", "mypy", "--cache-dir", cache, PROGRAMS / f"{program}.py"]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
