@@ -60,6 +60,24 @@ def plain_apply(function: type) -> Any:
     return super(torch.autograd.Function, function).apply
 
 
+@functools.cache
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Whether the CPU has instructions for products in this type, and PyTorch uses them."""
+    if dtype is torch.float16:
+        return bool(
+            torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_fp16_supported()
+        )
+    if dtype is not torch.bfloat16:
+        return True
+    # With any AVX-512, oneDNN emulates them.
+    is_emulated = torch.cpu._is_avx2_supported() and not torch.cpu._is_avx512_bf16_supported()
+    return (
+        not is_emulated
+        and torch.backends.mkldnn.is_available()
+        and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    )
+
+
 def is_wrapper(tensor: torch.Tensor) -> bool:
     """Whether it stands for another, as a transform's do even after that has ended."""
     return bool(_is_func_wrapper(tensor) or is_legacy_batch(tensor))
