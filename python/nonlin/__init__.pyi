@@ -19,14 +19,14 @@ from nonlin._core import BackendError as BackendError
 from nonlin._device.backends import use_backend as use_backend
 from nonlin._interop.sparse.selected_rows import SelectedRows as SelectedRows
 from nonlin._ops.bilinear.bilinear import Bilinear
-from nonlin._ops.losses.cross_entropy import CrossEntropy
 from nonlin._ops.flush import flush_subnormals as flush_subnormals
+from nonlin._ops.losses.cross_entropy import CrossEntropy
 from nonlin._ops.losses.linear_cross_entropy import LinearCrossEntropy
-from nonlin._ops.softmax.logsumexp import LogSumExp
+from nonlin._ops.losses.sigmoid_cross_entropy import SigmoidCrossEntropy
 from nonlin._ops.norms.lrn import Lrn
 from nonlin._ops.norms.norms import LayerNorm
 from nonlin._ops.norms.norms import RmsNorm
-from nonlin._ops.losses.sigmoid_cross_entropy import SigmoidCrossEntropy
+from nonlin._ops.softmax.logsumexp import LogSumExp
 from nonlin._ops.softmax.softmax import Softmax
 from nonlin._ops.softmax.softmax import SoftmaxPassthrough
 from nonlin._ops.two_arrays.two_arrays import Gated
