@@ -72,8 +72,12 @@ class Device(ABC):
         return self._dense(like.shape, dtype, result_order(like))
 
     def product_type(self, dtype: DType) -> DType:
-        """The type in which `multiply` works on factors of this one."""
+        """The type in which this device's library keeps a product of factors of this one."""
         return compute_type(dtype)
+
+    def widens(self, dtype: DType) -> bool:
+        """For a product type: whether `multiply` has to copy its factors to float32 first."""
+        return False
 
     def multiply(self, a: Array, b: Array, out: Array, accumulates: bool = False) -> None:
         """out = a @ b, or out += a @ b for one that is packed float32 or float64."""

@@ -101,6 +101,9 @@ class _Host(TorchProducts, Host):
         order = () if like.flags.c_contiguous else tuple(result_order(like))
         return self.empty(like.shape, dtype, order)
 
+    def widens(self, dtype: DType) -> bool:
+        return not private.cpu_multiplies(torch_type(dtype))
+
 
 _HOST = _Host(storages.empty)
 #: Beside matrix products a page fault costs little, and kept memory would add to a model's peak.

@@ -17,6 +17,8 @@ class TorchProducts(Device):
     def multiply(self, a: Array, b: Array, out: Array, accumulates: bool = False) -> None:
         first, second, result = map(self._tensor_at, (a, b, out))
         dtype = torch.promote_types(first.dtype, second.dtype)
+        if dtype.itemsize == 2 and self.widens(a.dtype):
+            dtype = torch.float32
         first, second = first.to(dtype), second.to(dtype)
         # With `out`, autocast leaves a product alone.
         if result.dtype is not dtype:

@@ -73,9 +73,11 @@ class ChunkedLoss:
         self._sum_type = compute_type(self.factor_type)
         # The logits' gradients are small numbers, which float16 would lose.
         self._logit_type = self._sum_type if self.factor_type == np.float16 else self.factor_type
+        self._is_widened = self.device.widens(self.factor_type)
         self._budget = budget = ON_CPU if self.device.name == HOST.name else ON_GPU
         logit_bytes = max(self._classes, 1) * self._logit_type.itemsize
-        other_bytes = 3 * self._width * self._sum_type.itemsize + 64 * (1 + self.target.ndim)
+        other_bytes = (3 + self._is_widened) * self._width * self._sum_type.itemsize
+        other_bytes += 64 * (1 + self.target.ndim)
         block = max(budget.block // logit_bytes, 1)
         # There is a spare block, and another for the capped logits.
         room = budget.chunk - (1 + bool(self.cap)) * block * logit_bytes
@@ -152,6 +154,8 @@ class ChunkedLoss:
             chunk.take(self.target, labels)
             if gradients and not self._reads_labels:
                 self._clear_ignored(x, labels[:count, ...])
+            if self._is_widened:  # Once, and not for each panel.
+                x = device.copy(x, self._sum_type)
             z, dz = logits[spare : spare + count, ...], logits[:count, ...]
             for panel in self._panels(self._is_weight_plain()):
                 device.multiply(x, self.weight[panel, ...].transpose(), z[:, panel, ...])
@@ -199,7 +203,8 @@ class ChunkedLoss:
 
     def _is_weight_plain(self) -> bool:
         flags = self.weight.flags
-        return bool(self.weight.dtype == self._logit_type and flags.forc and flags.aligned)
+        has_type = self.weight.dtype == self._logit_type and not self._is_widened
+        return bool(has_type and flags.forc and flags.aligned)
 
     def _panels(self, is_direct: bool) -> Iterator[slice]:
         """Runs of classes. A product that converts nothing takes them all at once."""
