@@ -1,3 +1,4 @@
+import gc
 import os
 import shlex
 import subprocess
@@ -10,9 +11,16 @@ import nonlin as nl
 import pytest
 from emulated import EmulatedCpu
 from nonlin import _core
+from systems import keep_freed_memory
 
 # For shard_map. JAX reads it when it is first imported.
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
+# XLA's own kernels run once, on a few numbers, so compiling them well would be most of their time.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+# For xdist's workers, which fill the cores already: a thread that spins delays one that works.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+keep_freed_memory()
 gpu.load_simulation()
 gpu.guard()
 
@@ -20,6 +28,25 @@ gpu.guard()
 def pytest_addoption(parser):
     parser.addoption("--sample", type=int, metavar="N", help="N cases of each test function")
     parser.addoption("--rounds", type=int, default=1, help="of the sweep in test_bounds.py")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The libraries and the cases are millions of objects, which the collector can leave alone."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(50_000)
+        gc.enable()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_generate_tests(metafunc):
+    # As the last parameter it changes first, so its cases are neighbours: see folding.shared.
+    if "kernels" in metafunc.fixturenames:
+        metafunc.parametrize("kernels", [*_core.usable_isas(), gpu.CUDA], indirect=True)
 
 
 @pytest.hookimpl(trylast=True)
@@ -48,13 +75,13 @@ def pytest_runtest_logreport(report):
 
 @pytest.fixture(autouse=True)
 def _restore_settings():
-    isa, threads = nl.info()["isa"], nl.get_num_threads()
+    isa, threads = _core.selected_isa(), nl.get_num_threads()
     yield
     _core.select_isa(isa)
     nl.set_num_threads(threads)
 
 
-@pytest.fixture(params=[*nl.info()["isas"], gpu.CUDA])
+@pytest.fixture
 def kernels(request):
     """Runs calls on NumPy arrays on each instruction set, and on the GPU."""
     if request.param == "cuda":

@@ -14,6 +14,7 @@ import jax.numpy as jnp  # noqa: E402
 import torch_support  # noqa: E402
 from jax.sharding import AxisType, Mesh, NamedSharding  # noqa: E402
 from jax.sharding import PartitionSpec as P  # noqa: E402
+from jax_support import quick_jit  # noqa: E402
 from nonlin._interop.jax import traced  # noqa: E402
 
 
@@ -24,7 +25,6 @@ def every_activation(x):
 
 
 CALLS = torch_support.CALLS | {"activations": (every_activation, [(3,)])}
-QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 ROWS = np.array([[1.0, 7.0], [7.0, 1.0]])
 
 
@@ -94,7 +94,7 @@ def test_every_function(name, check_vma):
         out_specs=P("i"),
         check_vma=check_vma,
     )
-    step = jax.jit(functools.partial(derivatives, jax, mapped), compiler_options=QUICK_TO_COMPILE)
+    step = quick_jit(functools.partial(derivatives, jax, mapped))
     found = step(tuple(x.numpy() for x in inputs))
     expected = derivatives(torch.func, shard_by_shard, inputs)
     np.testing.assert_allclose(flat(found), flat(expected), 1e-9, 1e-9, equal_nan=False)
@@ -148,9 +148,7 @@ def test_other_transforms_inside_and_outside():
             y, _ = jax.lax.scan(layer, x, length=2)
             return jax.lax.psum((jax.jacfwd(lambda w: norm(y, w, eps=1))(w) ** 3).sum(), "i")
 
-        return jax.jit(jax.hessian(loss, (0, 1)), compiler_options=QUICK_TO_COMPILE)(
-            np.array([0.5, 2.0]), ROWS
-        )
+        return quick_jit(jax.hessian(loss, (0, 1)))(np.array([0.5, 2.0]), ROWS)
 
     np.testing.assert_allclose(
         flat(second_derivatives(nl.rms_norm)), flat(second_derivatives(plain_norm)), 1e-9

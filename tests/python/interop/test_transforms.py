@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from arithmetic import Exact, mp
+from jax_support import quick_jit
 from records import DEFAULT_CASES, Case
 from torch import func
 from torch.autograd.functional import hessian, jacobian
@@ -55,7 +56,7 @@ def one_by_one(function, calls):
 
 
 def to_jax(tree):
-    return jax.tree.map(lambda tensor: jnp.asarray(tensor.numpy()), tree)
+    return jax.tree.map(lambda tensor: jax.device_put(tensor.numpy()), tree)
 
 
 def to_torch(tree):
@@ -81,7 +82,7 @@ def test_jax(name):
     function, inputs, every = called(name)
     axes, stacked, calls = max(batches(inputs), key=lambda batch: batch[0].count(None))
 
-    @jax.jit
+    @quick_jit
     def transformed(inputs, stacked):
         transforms = jax.jacrev, jax.jacfwd
         derived = [transform(function, every)(*inputs) for transform in transforms]

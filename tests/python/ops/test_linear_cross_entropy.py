@@ -363,4 +363,4 @@ nl.linear_cross_entropy.value_and_grad(x[:2], weight, [0, 1])
 before = peak()
 nl.linear_cross_entropy.value_and_grad(x, weight, np.arange(4000), softcap=30.0)
 print(peak() - before)"""
-    assert 16 < int(python(code)) < 128
+    assert 16 < int(python(code, OMP_WAIT_POLICY="passive")) < 128

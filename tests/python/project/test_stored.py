@@ -111,8 +111,14 @@ def test_an_exported_program_loads_and_trains(file):
 
 
 @pytest.mark.heavy
-def test_loading_needs_no_import_beforehand(release, python):
-    code = f"""import pickle, pathlib
-for file in sorted(pathlib.Path({str(release)!r}).glob("*.pickle")):
-    print(len(pickle.loads(file.read_bytes())) > 0)"""
-    assert python(code).split() == ["True", "True"]
+def test_loading_needs_no_import_beforehand(python):
+    """Each release gets a fork of its own, in which only PyTorch's slow import is done."""
+    code = f"""import os, pickle, pathlib, sys, torch._dynamo
+assert "nonlin" not in sys.modules
+for release in map(pathlib.Path, {list(map(str, RELEASES))}):
+    if os.fork() == 0:
+        sizes = [len(pickle.loads(file.read_bytes())) for file in sorted(release.glob("*.pickle"))]
+        print(release.name, len(sizes), all(sizes), flush=True)
+        os._exit(0)
+    assert os.wait()[1] == 0, release"""
+    assert python(code).splitlines() == [f"{release.name} 2 True" for release in RELEASES]

@@ -17,6 +17,7 @@ from nonlin._device.device import HOST
 from nonlin._device.gpu import Gpu
 from nonlin._ops.layer import Layer, methods_of
 from nonlin._runtime.names import known_signature
+from systems import keep_freed_memory
 
 from bounds import functions
 from bounds.draws import Draw, lengths
@@ -38,6 +39,7 @@ def start(journal_path):
     """The journal always holds the call that is running."""
     global _journal
     _journal = os.open(journal_path, os.O_WRONLY)
+    keep_freed_memory()
     gpu.load_simulation()
     gpu.test_is_marked = True
     _memory.serve_the_host()
