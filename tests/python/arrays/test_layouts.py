@@ -15,6 +15,7 @@ from arrays import (
     native,
     normal,
 )
+from folding import shared
 
 
 @every_case
@@ -38,14 +39,20 @@ def test_position_and_neighbours_do_not_matter(case, dtype, kernels):
         assert_same_bits(mixed, np.tile(expected, 65))
 
 
-def assert_the_guards_change_no_bit(activation, params, dtype):
-    """Sorted inputs may go without the tails' guards. Beside a NaN none does."""
+@shared
+def sorted_and_beside_nan(dtype):
     limits = np.finfo(dtype)
     every_scale = np.geomspace(float(limits.smallest_subnormal), float(limits.max) / 2, 2048)
     magnitudes = np.sort(np.concatenate([every_scale, np.linspace(0, 128, 2048)])).astype(dtype)
     x = np.concatenate([-magnitudes, magnitudes]).repeat(8)
     beside_nan = x.copy()
     beside_nan[1::2] = np.nan
+    return x, beside_nan
+
+
+def assert_the_guards_change_no_bit(activation, params, dtype):
+    """Sorted inputs may go without the tails' guards. Beside a NaN none does."""
+    x, beside_nan = sorted_and_beside_nan(dtype)
     for order in range(2):
         guarded = derivative(activation, order, params, x=beside_nan)[::2]
         assert_same_bits(derivative(activation, order, params, x=x)[::2], guarded)

@@ -9,13 +9,17 @@ import pytest
 from accuracy import assert_accurate, formulas, reference, rounded_args, samples
 from arithmetic import Exact, mp
 from arrays import activation_of, derivative, every_case, every_type
+from folding import shared
 from nonlin import _core
 from records import CASES, RECORDS
 
 from_y_cases = pytest.mark.parametrize("case", [c for c in CASES if c.record.from_y], ids=str)
+#: As the outermost decorator it changes first, and so neighbouring cases share their references.
+every_way = pytest.mark.parametrize("ways", ["here", "neon", gpu.CUDA], indirect=True)
+shared_reference = shared(reference)
 
 
-@pytest.fixture(params=["here", "neon", gpu.CUDA])
+@pytest.fixture
 def ways(request):
     """Each way to evaluate a derivative: on this CPU's instruction sets, emulated NEON or a GPU."""
 
@@ -37,30 +41,24 @@ def inputs(case, dtype):
     return samples(case, dtype, 100 if dtype == np.float64 else 5000)
 
 
-@functools.lru_cache(1)
-def from_x(case_index, dtype):
-    case = CASES[case_index]
-    x = inputs(case, dtype)
-    return x, [reference(formula, x, rounded_args(case, dtype)) for formula in formulas(case)]
-
-
-@every_case
+@every_way
+@pytest.mark.parametrize("case", CASES, ids=str)
 @every_type
 def test_value_and_derivatives_from_x(case, dtype, ways):
-    x, expected = from_x(CASES.index(case), dtype)
+    x, args = inputs(case, dtype), rounded_args(case, dtype)
+    expected = [shared_reference(formula, x, args) for formula in formulas(case)]
     for evaluate in ways:
         for order in range(3):
             got = evaluate(activation_of(case), order, case.params, x=x)
             assert_accurate(case, order, x, got, expected[order])
             if order == 0:
                 with np.errstate(over="ignore"):
-                    low, high = np.array(case.record.range(*rounded_args(case, dtype))).astype(
-                        dtype
-                    )
+                    low, high = np.array(case.record.range(*args)).astype(dtype)
                 numbers = got[~np.isnan(got)]
                 assert ((low <= numbers) & (numbers <= high)).all()
 
 
+@every_way
 @from_y_cases
 @every_type
 def test_derivatives_from_y(case, dtype, ways):
@@ -74,7 +72,7 @@ def test_derivatives_from_y(case, dtype, ways):
         for order, formula in enumerate(case.record.from_y, 1):
             if case.record.name == "soft_relu" and args[0] == np.inf:
                 flat[:] = False
-            expected = np.where(flat, 0, reference(formula, y, args))
+            expected = np.where(flat, 0, shared_reference(formula, y, args))
             assert_accurate(case, order, y, evaluate(activation, order, case.params, y=y), expected)
 
 

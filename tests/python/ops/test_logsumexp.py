@@ -13,6 +13,7 @@ from arrays import (
     every_type,
     normal,
 )
+from folding import shared
 from rows import assert_within, every_shape, long, wide_types
 from scipy import special
 
@@ -20,13 +21,20 @@ INF, NAN = np.inf, np.nan
 on_all_kernels = pytest.mark.usefixtures("kernels")
 
 
-def assert_right(a, where=None):
+@shared
+def exact(a, where):
+    """The result, the largest entry, each entry's distance from that, and its share."""
     kept = np.broadcast_to(True if where is None else where, a.shape)
     with np.errstate(all="ignore"):
         top = np.where(kept, long(a), -INF).max(1, keepdims=True)
         t = np.where(kept, long(a) - top, -INF)
-        total = np.exp(t).sum(1, keepdims=True)
-        expected, p = top + np.log(total), np.where(kept, np.exp(t) / total, 0)
+        powers = np.exp(t)
+        total = powers.sum(1, keepdims=True)
+        return top + np.log(total), top, t, np.where(kept, powers / total, 0)
+
+
+def assert_right(a, where=None):
+    expected, top, t, p = exact(a, where)
     got = nl.logsumexp(a, 1, keepdims=True, where=where)
     assert_within(got, expected, 16, np.maximum(abs(expected), abs(top)))
     ds = normal(expected[:, 0].shape, a.dtype, 1)

@@ -15,12 +15,14 @@ from arrays import (
     every_type,
     normal,
 )
+from folding import shared
 from rows import assert_within, every_shape, long, wide_types
 
 both = pytest.mark.parametrize("norm", [nl.rms_norm, nl.layer_norm], ids=["rms", "layer"])
 on_all_kernels = pytest.mark.usefixtures("kernels")
 
 
+@shared
 def standardized(norm, x, eps, axis):
     d = long(x)
     for _ in range(2 * (norm is nl.layer_norm)):
@@ -31,7 +33,7 @@ def standardized(norm, x, eps, axis):
 
 
 def assert_standardizes(norm, x, eps, axis=1):
-    z, _ = standardized(norm, x, long(np.asarray(eps, "f8" if x.itemsize == 8 else "f4")), axis)
+    z, _ = standardized(norm, x, long(np.asarray(eps, "f8" if x.itemsize == 8 else "f4"))[()], axis)
     size = np.maximum(abs(z), 1) if norm is nl.layer_norm else z
     assert_within(norm(x, eps=eps, axis=axis), z, 8, size)
 

@@ -12,25 +12,32 @@ from arrays import (
     every_type,
     normal,
 )
+from folding import shared
 from rows import assert_within, every_shape, long, wide_types
 
 INF, NAN = np.inf, np.nan
 on_all_kernels = pytest.mark.usefixtures("kernels")
 
 
-def assert_right(x, scale, where=None):
-    dtype, options = x.dtype.type, {"axis": 1, "scale": scale, "where": where}
-    scale = long(np.asarray(scale, "f8" if x.itemsize == 8 else "f4"))
-    kept = np.broadcast_to(True if where is None else where, x.shape)
+@shared
+def expected_and_bounds(x, scale, kept):
+    """Of softmax, and then of log_softmax."""
     with np.errstate(all="ignore"):
         signed = np.where(kept, long(x) * np.sign(scale), -INF)
         t = np.where(kept, (signed - signed.max(1, keepdims=True)) * abs(scale), -INF)
         others = np.exp(t).sum(1, keepdims=True, where=t < 0) + ((t == 0).sum(1, keepdims=True) - 1)
         log_p = np.where(kept, t - np.log1p(others), -INF)
         lead = -t.max(1, keepdims=True, where=t < 0, initial=-1000)
+    return (np.exp(log_p), 16 + np.minimum(-t, 1000)), (log_p, 16 + (t == 0) * lead)
+
+
+def assert_right(x, scale, where=None):
+    dtype, options = x.dtype.type, {"axis": 1, "scale": scale, "where": where}
+    scale = long(np.asarray(scale, "f8" if x.itemsize == 8 else "f4"))[()]
+    kept = np.broadcast_to(True if where is None else where, x.shape)
     y, log_y = nl.softmax(x, **options), nl.log_softmax(x, **options)
-    assert_within(y, np.exp(log_p), 16 + np.minimum(-t, 1000))
-    assert_within(log_y, log_p, 16 + (t == 0) * lead)
+    for got, right in zip((y, log_y), expected_and_bounds(x, scale, kept), strict=True):
+        assert_within(got, *right)
     assert not y[~kept].any()
     if not 1e-3 < abs(scale) < 1e3:
         return

@@ -13,6 +13,7 @@ from arrays import (
     every_type,
     normal,
 )
+from folding import shared
 from rows import assert_within, long
 
 INF = np.inf
@@ -20,6 +21,7 @@ loss = nl.sigmoid_cross_entropy
 on_all_kernels = pytest.mark.usefixtures("kernels")
 
 
+@shared
 def exact(x, target, weight=1, pos_weight=1):
     x, a, b = (
         long(x),

@@ -14,6 +14,7 @@ from arrays import (
     random_layout,
     random_shape,
 )
+from folding import shared
 
 INF, NAN = np.inf, np.nan
 both = pytest.mark.parametrize("layer", [nl.softmax, nl.log_softmax], ids=repr)
@@ -22,21 +23,31 @@ SHAPES = [((7, 5), 1), ((6, 700), 1), ((3, 70_001), 1), ((5, 70), 0), ((2500, 9)
 every_way = pytest.mark.parametrize(("shape", "axis"), SHAPES, ids=str)
 
 
-def assert_within_bounds(x, axis):
+@shared
+def expected_and_allowed(x, axis):
+    """Of softmax, and then of log_softmax."""
     dtype, wide = x.dtype.type, references.wider(x)
     logs = references.log_softmax(wide, axis)
     drop = wide.max(axis, keepdims=True) - wide
     lead = np.where(drop == 0, INF, drop).min(axis, keepdims=True)
     is_lone_top = (drop == 0) & ((drop == 0).sum(axis, keepdims=True) == 1) & (lead < INF)
     tiny = np.finfo(compute_type(dtype)).tiny
-    for layer, expected, bound in (
-        (nl.softmax, np.exp(logs), 16 + drop),
-        (nl.log_softmax, logs, 16 + np.where(is_lone_top, lead, 0)),
-    ):
-        got = layer(x, axis)
-        assert got.dtype.type is dtype
+
+    def with_allowed(expected, bound):
         allowed = (bound if x.itemsize > 2 else 1) * ulp(expected, dtype)
-        allowed = np.where(abs(expected) < tiny, np.maximum(allowed, tiny), allowed)
+        return expected, np.where(abs(expected) < tiny, np.maximum(allowed, tiny), allowed)
+
+    return (
+        with_allowed(np.exp(logs), 16 + drop),
+        with_allowed(logs, 16 + np.where(is_lone_top, lead, 0)),
+    )
+
+
+def assert_within_bounds(x, axis):
+    layers = nl.softmax, nl.log_softmax
+    for layer, (expected, allowed) in zip(layers, expected_and_allowed(x, axis), strict=True):
+        got = layer(x, axis)
+        assert got.dtype.type is x.dtype.type
         assert (abs(got.astype(np.float64) - expected) / allowed).max() <= 1
 
 
@@ -114,14 +125,15 @@ def test_coercion_and_all_axes(layer):
 def test_infinities_and_nan_stay_in_their_rows(shape, axis, dtype):
     clean = normal(shape, dtype)
     for layer, dead in ((nl.softmax, 0), (nl.log_softmax, -INF)):
+        usual = np.delete(np.moveaxis(layer(clean, axis), axis, -1), 1, 0)
         for safe in (False, True):
             for place, value in ((-1, NAN), (0, INF), (slice(None), -INF), (slice(1, None), -INF)):
                 x = clean.copy()
                 np.moveaxis(x, axis, -1)[1, place] = value
                 y = layer(x, axis, safe=safe)
                 dx = layer.backward(x, y=y, axis=axis, safe=safe)
-                y, dx, usual = (np.moveaxis(a, axis, -1) for a in (y, dx, layer(clean, axis)))
-                assert_same_bits(np.delete(y, 1, 0), np.delete(usual, 1, 0))
+                y, dx = (np.moveaxis(a, axis, -1) for a in (y, dx))
+                assert_same_bits(np.delete(y, 1, 0), usual)
                 row, gradient = y[1].astype(np.float64), dx[1].astype(np.float64)
                 if place == slice(1, None):
                     assert row[0] == (layer is nl.softmax)

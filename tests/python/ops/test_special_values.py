@@ -6,6 +6,7 @@ import pytest
 from accuracy import assert_accurate, exact, formulas, rounded_args
 from arithmetic import mp
 from arrays import activation_of, assert_same_bits, derivative, every_case, every_type
+from folding import looped
 from records import DEFAULT_CASES
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -52,9 +53,7 @@ def test_infinities_give_the_limits(case, dtype):
 
 
 @every_type
-@pytest.mark.parametrize(
-    "case", [c for c in DEFAULT_CASES if c.record.flat_at is not None], ids=str
-)
+@looped("case", [c for c in DEFAULT_CASES if c.record.flat_at is not None])
 def test_flat_parts_select(case, dtype):
     activation = activation_of(case)
     dy = np.array([INF, -INF, NAN], dtype)

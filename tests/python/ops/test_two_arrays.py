@@ -15,6 +15,7 @@ from arrays import (
     every_type,
     normal,
 )
+from folding import shared
 from rows import assert_within, long, wide_types
 
 INF, NAN = np.inf, np.nan
@@ -24,6 +25,7 @@ FORMS = {
     "logaddexp": (nl.logaddexp, ()), "xlogy": (nl.xlogy, ()),
 }  # fmt: skip
 every_form = pytest.mark.parametrize(("layer", "options"), FORMS.values(), ids=FORMS)
+shared_reference = shared(reference)
 
 
 def every_magnitude(dtype, seed, count=6000):
@@ -50,7 +52,7 @@ def test_gated_is_within_its_activations_bounds(case, dtype):
     ]
     for got, order, factor, more in checks:
         with np.errstate(all="ignore"):
-            f = reference(formulas(case)[order], gate, rounded_args(case, dtype))
+            f = shared_reference(formulas(case)[order], gate, rounded_args(case, dtype))
             # In ULP of the product, which may lie at the other end of its binade.
             allowed = 2 * allowed_error(case, order, gate, f) * abs(factor)
             allowed = allowed * (dtype is not BFLOAT16 or abs(f) < 1e-3) + more * ulp(

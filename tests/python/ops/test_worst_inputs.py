@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from accuracy import assert_accurate, exact, formulas, rounded_args
 from arrays import activation_of, derivative
+from folding import looped
 from records import CASES, RECORDS, Case
 
 WORST_INPUTS = json.loads((Path(__file__).parents[1] / "data/worst_inputs.json").read_text())
@@ -17,7 +18,7 @@ BY_NAME = {str(case): case for case in CASES + SWEPT}
 
 
 @pytest.mark.usefixtures("kernels")
-@pytest.mark.parametrize("key", WORST_INPUTS)
+@looped("key", WORST_INPUTS)
 def test_worst_inputs(key):
     dtype, name = key.split()
     case, x = BY_NAME[name], np.array(WORST_INPUTS[key], dtype)

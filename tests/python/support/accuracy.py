@@ -67,10 +67,19 @@ def samples(case, dtype, count, seed=0):
         return x[np.isfinite(x)]
 
 
+def wider_type(dtype):
+    """It has bits to spare. Long double is slow, so it is only for float64."""
+    return np.longdouble if np.dtype(dtype).type is np.float64 else np.float64
+
+
 def ulp(value, dtype):
-    info = ml_dtypes.finfo(dtype)
-    magnitude = np.clip(abs(value), np.longdouble(float(info.tiny)), float(info.max))
-    return np.ldexp(np.ones_like(magnitude), np.frexp(magnitude)[1] - 1 - info.nmant)
+    info, value = ml_dtypes.finfo(dtype), np.asarray(value)
+    with np.errstate(all="ignore"):
+        rounded = abs(value.astype(np.float64))
+        # One step back where rounding went up, since that may have led into the next binade.
+        below = (rounded.view(np.int64) - (rounded > abs(value))).view(np.float64)
+        exponent = np.frexp(np.clip(below, float(info.tiny), float(info.max)))[1]
+    return np.ldexp(1.0, exponent - 1 - info.nmant).astype(wider_type(dtype))
 
 
 def allowed_error(case, order, x, expected):
@@ -85,10 +94,10 @@ def allowed_error(case, order, x, expected):
     tiny = float(np.finfo(compute).tiny)
     allowed = np.where(abs(expected) < tiny, np.maximum(allowed, tiny), allowed)
     if np.any(near_zero := case.record.crosses_zero(order, x.astype(np.float64), *args)):
-        size = np.longdouble(0.25 * (max(1, abs(case.record.gain(*args))) if order == 2 else 1))
+        size = 0.25 * (max(1, abs(case.record.gain(*args))) if order == 2 else 1)
         allowed = np.maximum(allowed, near_zero * ULP_BOUNDS[order] * ulp(size, compute))
     if order == 0 and case.record.name == "axpb":
-        allowed = np.maximum(allowed, bound * ulp(np.longdouble(args[2]), dtype))
+        allowed = np.maximum(allowed, bound * ulp(args[2], dtype))
     return allowed
 
 
@@ -96,15 +105,17 @@ def share_of_allowed(case, order, x, got, expected):
     """Each element's error over the error allowed. More than 1 breaks the contract."""
     with np.errstate(all="ignore"):
         info = ml_dtypes.finfo(got.dtype)
-        overflow = np.ldexp(np.longdouble(1), info.maxexp)  # Stands for infinity.
-        got = np.clip(got.astype(np.float64), -overflow, overflow, dtype=np.longdouble)
-        expected = np.clip(expected, -overflow, overflow, dtype=np.longdouble)
+        overflow = np.ldexp(wider_type(got.dtype)(1), info.maxexp)  # Stands for infinity.
+        got = np.clip(got.astype(np.float64), -overflow, overflow)
+        expected = np.clip(expected, -overflow, overflow)
         error = abs(got - expected)
         share = np.where(error == 0, 0, error / allowed_error(case, order, x, expected))
+        if not np.isnan(share).any():
+            return share
         # mpmath has no value at a pole. Those are among the special values.
         at_pole = np.isnan(expected) & (abs(got) == overflow) & np.isin(x, (-1, 0, 1))
         agree = (np.isnan(got) & np.isnan(expected)) | at_pole
-        return np.where(agree, 0, np.nan_to_num(share, nan=np.inf))
+        return np.where(agree, 0, np.where(np.isnan(share), np.inf, share))
 
 
 def assert_accurate(case, order, x, got, expected):

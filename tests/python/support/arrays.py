@@ -7,11 +7,12 @@ import nonlin as nl
 import numpy as np
 import pytest
 from accuracy import FLOAT_TYPES, compute_type
+from folding import looped
 from nonlin import _core
 from records import CASES, DEFAULT_CASES
 
 every_type = pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=lambda dtype: dtype.__name__)
-every_case = pytest.mark.parametrize("case", CASES, ids=str)
+every_case = looped("case", CASES)
 every_activation = pytest.mark.parametrize("case", DEFAULT_CASES, ids=str)
 
 
@@ -41,8 +42,9 @@ def assert_same_bits(got, expected):
     got, expected = np.asarray(got), np.asarray(expected)
     assert got.dtype.type is expected.dtype.type, (got.dtype, expected.dtype)
     assert got.shape == expected.shape, (got.shape, expected.shape)
-    words = f"u{got.itemsize}"
-    np.testing.assert_array_equal(native(got).view(words), native(expected).view(words))
+    got, expected = (native(array).view(f"u{array.itemsize}") for array in (got, expected))
+    if (got != expected).any():  # NumPy's assertions take many passes, so they only explain.
+        np.testing.assert_array_equal(got, expected)
 
 
 def misaligned(array):
@@ -108,7 +110,11 @@ def assert_close(got, expected, dtype, roundings=32, scale=None):
     tolerance = roundings * np.finfo(compute_type(dtype)).eps * scale + float(
         info.smallest_subnormal
     )
-    np.testing.assert_allclose(got.astype(np.float64), expected, float(info.eps), tolerance)
+    got, relative = got.astype(np.float64), float(info.eps)
+    with np.errstate(all="ignore"):
+        is_close = abs(got - expected) < tolerance + relative * abs(expected)
+    if not is_close.all():  # It may yet pass, with equal infinities or NaNs.
+        np.testing.assert_allclose(got, expected, relative, tolerance)
 
 
 def assert_same_on_any_threads(call):

@@ -24,12 +24,12 @@ def assert_within(got, expected, bound, size=None):
     assert got.shape == np.shape(expected), (got.shape, np.shape(expected))
     wide = np.float64 if dtype is np.float64 else np.float32
     with np.errstate(all="ignore"):
-        allowed = bound * ulp(np.asarray(expected if size is None else size, np.longdouble), wide)
-        allowed = np.maximum(allowed, ulp(np.asarray(expected, np.longdouble), dtype))
+        allowed = bound * ulp(expected if size is None else size, wide)
+        allowed = np.maximum(allowed, ulp(expected, dtype))
         allowed = allowed + np.finfo(wide).tiny * (abs(expected) < np.finfo(wide).tiny)
         rounded = np.asarray(expected).astype(np.float64).astype(dtype)
         is_same = (got == rounded) | (np.isnan(got) & np.isnan(rounded))
-        share = np.where(is_same, 0, np.nan_to_num(abs(long(got) - expected) / allowed, nan=np.inf))
+        share = np.where(is_same, 0, abs(long(got) - expected) / allowed)
     if share.size:
-        worst = np.unravel_index(share.argmax(), share.shape)
+        worst = np.unravel_index(share.argmax(), share.shape)  # A NaN, if there is one.
         assert share[worst] <= 1, (worst, got[worst], np.asarray(expected)[worst], share[worst])
