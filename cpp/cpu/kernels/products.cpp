@@ -12,7 +12,7 @@ using cpu::ThinProduct;
 template <class T>
 constexpr int kRegisterSets = sizeof(Register<T>) / 32;
 
-NL_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+[[maybe_unused]] NL_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 /// Holds a piece of each row of b in registers, while the rows of c pass by.
 template <class T, int... kRow>
@@ -49,7 +49,7 @@ NL_INLINE void accumulate(ThinProduct<T> p, std::integer_sequence<int, kRow...>)
 
 /// With more rows of c at once, those of a power of two in length would evict each other.
 template <class T>
-constexpr int kRowsOfC = 4 * kRegisterSets<T>;
+[[maybe_unused]] constexpr int kRowsOfC = 4 * kRegisterSets<T>;
 
 template <class T, int kRows = kRowsOfC<T>>
 void combine_few(const ThinProduct<T>& p) {
@@ -115,7 +115,7 @@ NL_INLINE void dot(ThinProduct<T> p, std::integer_sequence<int, kRow...>) {
 }
 
 template <class T>
-constexpr int kDottedRows = 2 * kRegisterSets<T>;
+[[maybe_unused]] constexpr int kDottedRows = 2 * kRegisterSets<T>;
 
 template <class T, int kRows = kDottedRows<T>>
 NL_INLINE void dot_few(ThinProduct<T> p) {
