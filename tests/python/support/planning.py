@@ -22,10 +22,11 @@ def the_long_way(call):
 
 
 def python_frames(call, folder=""):
-    frames = []
-    sys.setprofile(lambda frame, event, _: frames.append(frame) if event == "call" else None)
+    # Not the frames: they would make a cycle, which keeps their arrays out of the cache.
+    codes = []
+    sys.setprofile(lambda frame, event, _: codes.append(frame.f_code) if event == "call" else None)
     try:
         call()
     finally:
         sys.setprofile(None)
-    return sum(frame.f_code.co_filename.startswith(folder) for frame in frames)
+    return sum(code.co_filename.startswith(folder) for code in codes)
