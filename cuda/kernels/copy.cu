@@ -1,6 +1,7 @@
 #include "cuda/kernels/copy.h"
 #include "cuda/kernels/strided.h"
 #include "cuda/kernels/threads.h"
+#include "ops/indices.h"
 
 namespace nonlin::cuda {
 namespace {
@@ -25,6 +26,15 @@ __global__ void copy_elements(const __grid_constant__ Copy<kCapacity> copy) {
     store_as(to, to_type, load_as<double>(to, to_type) + load_as<double>(from, from_type));
     return;
   }
+  if (converts_indices(from_type, to_type)) {
+    const double value = load_as<double>(from, from_type);
+    if (to_type == DType::int64) {
+      *static_cast<int64_t*>(to) = as_index<int64_t>(value);
+    } else {
+      *static_cast<int32_t*>(to) = as_index<int32_t>(value);
+    }
+    return;
+  }
   with_type(from_type, [&]<class S>(S) {
     const S item = *static_cast<const S*>(from);
     if (from_type == to_type) {
@@ -47,7 +57,9 @@ void launch_copy(const Queue& queue, const Run& from, const Run& to, int64_t cou
 
 void copy_run(const Queue& queue, const Run& from, const Run& to, int64_t count, bool adds) {
   const bool is_exact = from.view.dtype == to.view.dtype && !adds;
-  require(is_exact || is_float(to.view.dtype), "a copy can only convert to a float type");
+  const bool is_of_indices = !adds && converts_indices(from.view.dtype, to.view.dtype);
+  require(is_exact || is_float(to.view.dtype) || is_of_indices,
+          "a copy can only convert to a float type, or else indices");
   if (count == 0) return;
   if (is_exact && is_packed(from.view) && is_packed(to.view)) {
     const int size = item_size(to.view.dtype);

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "ops/rows/cross_entropy.h"
+#include "ops/rows/entropy.h"
+#include "ops/rows/largest.h"
 #include "ops/rows/logsumexp.h"
 #include "ops/rows/norm.h"
 #include "ops/rows/scaled_softmax.h"
@@ -26,6 +28,8 @@
   X("logsumexp_backward", LogSumExpBackward)                  \
   X("masked_logsumexp", MaskedLogSumExp)                      \
   X("weighted_logsumexp", WeightedLogSumExp)                  \
+  X("entropy", Entropy)                                       \
+  X("largest", Largest)                                       \
   X("norm", Norm)                                             \
   X("norm_backward", NormBackward)                            \
   X("sum", Sum)
