@@ -31,6 +31,8 @@ class Signature:
     types: Mapping[str, str] = field(default_factory=dict)
     #: The results that have the type of the argument that they are `like`, whatever the others'.
     own_types: tuple[str, ...] = ()
+    #: The results that are float32 where the arguments' type has 16 bits, unless `types` has them.
+    unrounded: tuple[str, ...] = ()
     #: For an axis of length 1 that stands in the place of a reduced one, that one.
     collapsed: Mapping[int, int] = field(default_factory=dict)
 

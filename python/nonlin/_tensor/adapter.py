@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nonlin._array.snapshots import snapshot, with_own_fields
-from nonlin._array.types import Array
+from nonlin._array.types import Array, is_float_type
 from nonlin._device.device import Device
 from nonlin._device.gpu import device_named, mixed_devices
 from nonlin._ops.op import OUT, Op, Values
@@ -53,9 +53,11 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
         if trace:
             trace.note_saved([saved[OUT]])
 
-    returned = {}
+    returned: dict[str, Any] = {}
     for name, array in results.items():
-        node = Node(array, op, parents, saved, name, residuals) if parents else None
+        node = None
+        if parents and is_float_type(array.dtype):
+            node = Node(array, op, parents, saved, name, None if returned else residuals)
         returned[name] = out = outs[name] if name in outs else Tensor._of(array)
         # A leaf stays a parameter. Any other tensor is now this op's result.
         if isinstance(out, Tensor) and not (out._node and out._node.op is None):

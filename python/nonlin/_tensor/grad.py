@@ -1,5 +1,6 @@
 """Gradients, by walking the tape backwards."""
 
+import itertools
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -81,21 +82,27 @@ def _walk(last: Node, dy: Tensor, wanted: set[Node]) -> dict[Node, Tensor]:
     # A sum of gradients is flushed only if each of its terms is.
     unflushed: set[Node] = set()
     del dy  # Each gradient is freed once it is used.
-    for node in path:
-        gradient = gradients.get(node) if node in wanted else gradients.pop(node, None)
+    # The results of one call share their parents, and take one backward together.
+    for _, results in itertools.groupby(path, lambda node: id(node.parents)):
+        incoming = {}
+        for node in results:  # It ends at the call's first.
+            if node in gradients:
+                incoming[node.result] = gradients[node] if node in wanted else gradients.pop(node)
         need = [name for name, parent in node.parents.items() if parent in on_path]
-        if gradient is None or node.op is None or not need:
+        if not incoming or node.op is None or not need:
             continue
-        if node.result in node.op.by_formula or any(n in need for n in node.op.third_order_in):
+        if incoming.keys() & node.op.by_formula or any(n in need for n in node.op.third_order_in):
             raise first_order_only(node.op)
         _core.flush_choice.set(bool(node.op.flush))
         saved = _saved_values(node)
         residuals, node.residuals = {n: Tensor._of(a) for n, a in node.residuals.items()}, {}
-        if residuals.keys() & need:
-            parts = {name: _scaled(residuals[name], gradient) for name in need}
-        else:
-            parts = dict(node.op.gradients({node.result: gradient}, saved | residuals, need))
-        del saved, residuals, gradient
+        if not residuals.keys() & need:
+            parts = dict(node.op.gradients(incoming, saved | residuals, need))
+        elif list(incoming) == [node.result]:
+            parts = {name: _scaled(residuals[name], incoming[node.result]) for name in need}
+        else:  # They are the loss's alone.
+            parts = dict(node.op.gradients(incoming, saved, need))
+        del saved, residuals, incoming
         for name in filter(parts.__contains__, need):
             parent = node.parents[name]
             if not node.op.flush:

@@ -154,7 +154,7 @@ class Node:
         self.op, self.parents, self.saved = op, parents or {}, saved or {}
         #: Which of the op's results this is.
         self.result = result
-        #: Those of Op.with_residuals, until the first walk takes them.
+        #: For the op's first result, those of Op.with_residuals, until the first walk takes them.
         self.residuals = residuals or {}
         #: Higher than its parents'.
         self.number = next(node_numbers)

@@ -7,7 +7,7 @@ import dask.array as da
 import numpy as np
 
 from nonlin._array.snapshots import with_own_fields
-from nonlin._array.types import real_array
+from nonlin._array.types import is_float_type, real_array
 from nonlin._array.units import bare
 from nonlin._device.device import HOST
 from nonlin._device.recording import Recording
@@ -35,7 +35,7 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
         return dict(op.in_blocks(DaskBlocks(), arrays, types))
     # The setting makes the copy flush what the blocks add up to, and not their shares.
     results = as_chosen(op, False).in_blocks(DaskBlocks(), arrays, types)
-    return {name: identity(result) for name, result in results.items()}
+    return {n: identity(r) if is_float_type(types[n]) else r for n, r in results.items()}
 
 
 def _checked(function: str, name: str, value: Any) -> Any:

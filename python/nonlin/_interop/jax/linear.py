@@ -13,6 +13,7 @@ from jax.extend.core import Primitive, unmapped_aval
 from jax.interpreters import ad, batching, mlir
 
 #: From the constants and the results' cotangents to the tangents' cotangents, all as lists.
+#: That of a result which is not used may be None.
 Transposed = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
 #: JAX's type of each result.
 Types = tuple[Any, ...]
@@ -47,7 +48,7 @@ def _apply(*arrays: Any, transposed: Transposed, count: int, types: Types) -> li
 def _transpose(
     incoming: Sequence[Any], *arrays: Any, transposed: Transposed, count: int, types: Types
 ) -> list[Any]:
-    found = transposed(arrays[:count], [ad.instantiate_zeros(each) for each in incoming])
+    found = transposed(arrays[:count], [None if type(dy) is ad.Zero else dy for dy in incoming])
     pairs = zip(arrays[count:], found, strict=True)
     return [None] * count + [dx if ad.is_undefined_primal(x) else None for x, dx in pairs]
 

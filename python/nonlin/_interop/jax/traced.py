@@ -14,6 +14,7 @@ from jax.interpreters import ad, batching, mlir
 
 from nonlin import _core
 from nonlin._array.snapshots import with_own_fields
+from nonlin._array.types import is_float_type
 from nonlin._interop.jax import callback
 from nonlin._interop.jax.linear import transpose_of
 from nonlin._ops import derivatives
@@ -104,7 +105,7 @@ def _jvp(primals: Sequence[Any], given: Sequence[Any], *, call: _Call) -> Any:
         if not isinstance(t, ad.Zero) and t.dtype != jax.dtypes.float0
     }
     if not tangents:
-        return list(results.values()), [ad.Zero(jax.typeof(each)) for each in results.values()]
+        return list(results.values()), list(map(_zero, results.values()))
     types = {name: jax.typeof(tangent) for name, tangent in tangents.items()}
     names = derivatives.saves(op, {**arrays, **numbers}, types)
     names = op.prefers() or names
@@ -112,6 +113,7 @@ def _jvp(primals: Sequence[Any], given: Sequence[Any], *, call: _Call) -> Any:
     constants = {name: numbers[name] for name in names if name in numbers}
 
     def gradients(saved: Values, incoming: Values) -> Values:
+        incoming = {name: dy for name, dy in incoming.items() if dy is not None}
         found = call.with_settings(
             derivatives.gradients, op, incoming, {**saved, **constants}, list(types), _of_formula
         )
@@ -122,8 +124,13 @@ def _jvp(primals: Sequence[Any], given: Sequence[Any], *, call: _Call) -> Any:
             for name, aval in types.items()
         }
 
-    moved = transpose_of(gradients, saved, tangents, results)
-    return list(results.values()), [moved[name] for name in results]
+    floats = {name: each for name, each in results.items() if is_float_type(each.dtype)}
+    moved = transpose_of(gradients, saved, tangents, floats)
+    return list(results.values()), [moved.get(name, _zero(each)) for name, each in results.items()]
+
+
+def _zero(result: Any) -> Any:
+    return ad.Zero(jax.typeof(result).to_tangent_aval())
 
 
 def _summed(gradient: Any, shape: tuple[int, ...]) -> Any:

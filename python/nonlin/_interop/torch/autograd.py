@@ -130,7 +130,7 @@ class Nonlin(torch.autograd.Function):
         if residuals and dy is not None and _is_first_order(dy):
             if residuals.keys().isdisjoint(node.need):
                 saved |= residuals
-            else:
+            elif all(other is None for other in incoming[1:]):  # They are the loss's alone.
                 run = derivatives.settings_of(op, node.backend).run
                 found = {name: run(_scaled, op, part, dy) for name, part in residuals.items()}
                 return None, None, *map(found.get, node.names)

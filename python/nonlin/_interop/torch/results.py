@@ -23,7 +23,8 @@ def empty_results(op: Op, values: Values, device: torch.device) -> list[torch.Te
         for name in signature.own_types
         if signature.like[name] in tensors
     }
-    types = dict.fromkeys(op.results, dtype) | named | own
+    unrounded = {name: torch.promote_types(dtype, torch.float32) for name in signature.unrounded}
+    types = dict.fromkeys(op.results, dtype) | unrounded | named | own
     lengths = dict.fromkeys(signature.collapsed, 1)
     for name, axes in signature.arguments.items():
         for axis, length in zip(reversed(axes), reversed(signature.shapes[name]), strict=False):

@@ -136,12 +136,14 @@ class Transformed(torch.autograd.Function):
             zeros = {
                 name: torch.zeros(shape, dtype=dtype, device=saved[-1].device)
                 for name, (shape, dtype) in zip(ctx.call.op.results, ctx.layouts, strict=True)
+                if dtype.is_floating_point
             }
             found, transposed = torch.func.vjp(
                 lambda dy: _gradients(ctx, dy, saved, list(given)), zeros
             )[:2]
             spread = {name: given[name].to(dx.dtype).expand_as(dx) for name, dx in found.items()}
-            return tuple((transposed(spread)[0] if found else zeros).values())
+            moved: Any = transposed(spread)[0] if found else zeros
+            return tuple(map(moved.get, ctx.call.op.results))
 
     @staticmethod
     def vmap(
