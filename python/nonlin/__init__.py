@@ -15,6 +15,7 @@ from nonlin._ops.bilinear.bilinear import bilinear as bilinear
 from nonlin._ops.flush import flush_subnormals as flush_subnormals
 from nonlin._ops.losses.cross_entropy import cross_entropy as cross_entropy
 from nonlin._ops.losses.linear_cross_entropy import linear_cross_entropy as linear_cross_entropy
+from nonlin._ops.losses.linear_log_probs import linear_log_probs as linear_log_probs
 from nonlin._ops.losses.sigmoid_cross_entropy import sigmoid_cross_entropy as sigmoid_cross_entropy
 from nonlin._ops.norms.lrn import lrn as lrn
 from nonlin._ops.norms.norms import layer_norm as layer_norm

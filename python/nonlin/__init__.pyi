@@ -22,6 +22,7 @@ from nonlin._ops.bilinear.bilinear import Bilinear
 from nonlin._ops.flush import flush_subnormals as flush_subnormals
 from nonlin._ops.losses.cross_entropy import CrossEntropy
 from nonlin._ops.losses.linear_cross_entropy import LinearCrossEntropy
+from nonlin._ops.losses.linear_log_probs import LinearLogProbs
 from nonlin._ops.losses.sigmoid_cross_entropy import SigmoidCrossEntropy
 from nonlin._ops.norms.lrn import Lrn
 from nonlin._ops.norms.norms import LayerNorm
@@ -723,6 +724,55 @@ class _LinearCrossEntropy(LinearCrossEntropy):
     @overload
     def value_and_grad(self, x: _Any0, weight: _Any1, target: _Any2, *, bias: _Any3 = ..., class_weight: _Any4 = ..., ignore_index: SupportsIndex = ..., label_smoothing: SupportsFloat = ..., scale: SupportsFloat = ..., softcap: SupportsFloat | None = ..., reduction: Literal['mean', 'sum', 'none'] = ..., dtype: DTypeLike | None = ..., need: Iterable[str] = ...) -> tuple[Any, _LinearCrossEntropyGradients[Any]]: ...
 
+class _LogProbs(NamedTuple, Generic[_T]):
+    log_probs: _T | Any
+    entropy: _T | Any
+    logsumexp: _T | Any
+    argmax: _T | Any
+
+class _LinearLogProbsGradients(NamedTuple, Generic[_T]):
+    x: _T | Any
+    weight: _T | Any
+    bias: _T | Any
+
+class _LinearLogProbs(LinearLogProbs):
+    @overload
+    def __call__(self, x: _Tensor[_T], weight: _Any1, target: _Any2, *, bias: _Any3 = ..., ignore_index: SupportsIndex = ..., scale: SupportsFloat = ..., softcap: SupportsFloat | None = ..., dtype: DTypeLike | None = ...) -> _LogProbs[_T]: ...
+    @overload
+    def __call__(self, x: _Any0, weight: _Tensor[_T], target: _Any2, *, bias: _Any3 = ..., ignore_index: SupportsIndex = ..., scale: SupportsFloat = ..., softcap: SupportsFloat | None = ..., dtype: DTypeLike | None = ...) -> _LogProbs[_T]: ...
+    @overload
+    def __call__(self, x: _Any0, weight: _Any1, target: _Tensor[_T], *, bias: _Any3 = ..., ignore_index: SupportsIndex = ..., scale: SupportsFloat = ..., softcap: SupportsFloat | None = ..., dtype: DTypeLike | None = ...) -> _LogProbs[_T]: ...
+    @overload
+    def __call__(self, x: _Any0, weight: _Any1, target: _Any2, *, bias: _Tensor[_T], ignore_index: SupportsIndex = ..., scale: SupportsFloat = ..., softcap: SupportsFloat | None = ..., dtype: DTypeLike | None = ...) -> _LogProbs[_T]: ...
+    @overload
+    def __call__(self, x: _Array, weight: _Plain1, target: _Plain2, *, bias: _Plain3 = ..., ignore_index: SupportsIndex = ..., scale: SupportsFloat = ..., softcap: SupportsFloat | None = ..., dtype: DTypeLike | None = ...) -> _LogProbs[NDArray[Any]]: ...
+    @overload
+    def __call__(self, x: _Plain0, weight: _Array, target: _Plain2, *, bias: _Plain3 = ..., ignore_index: SupportsIndex = ..., scale: SupportsFloat = ..., softcap: SupportsFloat | None = ..., dtype: DTypeLike | None = ...) -> _LogProbs[NDArray[Any]]: ...
+    @overload
+    def __call__(self, x: _Plain0, weight: _Plain1, target: _Array, *, bias: _Plain3 = ..., ignore_index: SupportsIndex = ..., scale: SupportsFloat = ..., softcap: SupportsFloat | None = ..., dtype: DTypeLike | None = ...) -> _LogProbs[NDArray[Any]]: ...
+    @overload
+    def __call__(self, x: _Plain0, weight: _Plain1, target: _Plain2, *, bias: _Array, ignore_index: SupportsIndex = ..., scale: SupportsFloat = ..., softcap: SupportsFloat | None = ..., dtype: DTypeLike | None = ...) -> _LogProbs[NDArray[Any]]: ...
+    @overload
+    def __call__(self, x: _Any0, weight: _Any1, target: _Any2, *, bias: _Any3 = ..., ignore_index: SupportsIndex = ..., scale: SupportsFloat = ..., softcap: SupportsFloat | None = ..., dtype: DTypeLike | None = ...) -> _LogProbs[Any]: ...
+    @overload
+    def backward(self, dy: Mapping[str, Any], x: _Tensor[_T], weight: _Any1, target: _Any2, *, bias: _Any3 = ..., ignore_index: SupportsIndex = ..., scale: SupportsFloat = ..., softcap: SupportsFloat | None = ..., dtype: DTypeLike | None = ..., need: Iterable[str] = ...) -> _LinearLogProbsGradients[_T]: ...
+    @overload
+    def backward(self, dy: Mapping[str, Any], x: _Any0, weight: _Tensor[_T], target: _Any2, *, bias: _Any3 = ..., ignore_index: SupportsIndex = ..., scale: SupportsFloat = ..., softcap: SupportsFloat | None = ..., dtype: DTypeLike | None = ..., need: Iterable[str] = ...) -> _LinearLogProbsGradients[_T]: ...
+    @overload
+    def backward(self, dy: Mapping[str, Any], x: _Any0, weight: _Any1, target: _Tensor[_T], *, bias: _Any3 = ..., ignore_index: SupportsIndex = ..., scale: SupportsFloat = ..., softcap: SupportsFloat | None = ..., dtype: DTypeLike | None = ..., need: Iterable[str] = ...) -> _LinearLogProbsGradients[_T]: ...
+    @overload
+    def backward(self, dy: Mapping[str, Any], x: _Any0, weight: _Any1, target: _Any2, *, bias: _Tensor[_T], ignore_index: SupportsIndex = ..., scale: SupportsFloat = ..., softcap: SupportsFloat | None = ..., dtype: DTypeLike | None = ..., need: Iterable[str] = ...) -> _LinearLogProbsGradients[_T]: ...
+    @overload
+    def backward(self, dy: Mapping[str, Any], x: _Array, weight: _Plain1, target: _Plain2, *, bias: _Plain3 = ..., ignore_index: SupportsIndex = ..., scale: SupportsFloat = ..., softcap: SupportsFloat | None = ..., dtype: DTypeLike | None = ..., need: Iterable[str] = ...) -> _LinearLogProbsGradients[NDArray[Any]]: ...
+    @overload
+    def backward(self, dy: Mapping[str, Any], x: _Plain0, weight: _Array, target: _Plain2, *, bias: _Plain3 = ..., ignore_index: SupportsIndex = ..., scale: SupportsFloat = ..., softcap: SupportsFloat | None = ..., dtype: DTypeLike | None = ..., need: Iterable[str] = ...) -> _LinearLogProbsGradients[NDArray[Any]]: ...
+    @overload
+    def backward(self, dy: Mapping[str, Any], x: _Plain0, weight: _Plain1, target: _Array, *, bias: _Plain3 = ..., ignore_index: SupportsIndex = ..., scale: SupportsFloat = ..., softcap: SupportsFloat | None = ..., dtype: DTypeLike | None = ..., need: Iterable[str] = ...) -> _LinearLogProbsGradients[NDArray[Any]]: ...
+    @overload
+    def backward(self, dy: Mapping[str, Any], x: _Plain0, weight: _Plain1, target: _Plain2, *, bias: _Array, ignore_index: SupportsIndex = ..., scale: SupportsFloat = ..., softcap: SupportsFloat | None = ..., dtype: DTypeLike | None = ..., need: Iterable[str] = ...) -> _LinearLogProbsGradients[NDArray[Any]]: ...
+    @overload
+    def backward(self, dy: Mapping[str, Any], x: _Any0, weight: _Any1, target: _Any2, *, bias: _Any3 = ..., ignore_index: SupportsIndex = ..., scale: SupportsFloat = ..., softcap: SupportsFloat | None = ..., dtype: DTypeLike | None = ..., need: Iterable[str] = ...) -> _LinearLogProbsGradients[Any]: ...
+
 class _Softmax(Softmax):
     @overload
     def __call__(self, x: _Tensor[_T], axis: SupportsIndex | Sequence[SupportsIndex] | None = ..., *, coerce: Flag = ..., safe: Flag = ..., scale: SupportsFloat = ..., where: _Any1 = ..., out: None = ...) -> _T: ...
@@ -1299,6 +1349,8 @@ leaky_relu: _WithAlpha
 """x if x >= 0, else alpha * x."""
 linear_cross_entropy: _LinearCrossEntropy
 """cross_entropy(scale * (x @ weight.T + bias), target), whose logits never exist whole."""
+linear_log_probs: _LinearLogProbs
+"""Each row's log-probability, entropy, logsumexp and argmax, of logits that never exist whole."""
 log: _WithNoParams
 """The natural logarithm."""
 log1mexp: _WithNoParams

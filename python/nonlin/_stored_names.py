@@ -15,6 +15,7 @@ _MOVED = {
     "_grad": ["_tensor.grad:grad"],
     "_gradients": [
         "_ops.losses.linear_cross_entropy:LinearCrossEntropyGradients",
+        "_ops.losses.linear_log_probs:LinearLogProbsGradients",
         "_ops.norms.norms:LayerNormGradients",
         "_ops.norms.norms:RmsNormGradients",
         "_ops.two_arrays.two_arrays:GatedGradients",
@@ -25,6 +26,10 @@ _MOVED = {
     "_graph": ["_capture.graph:Stats"],
     "_lrn": ["_ops.norms.lrn:Lrn"],
     "_ops.linear_cross_entropy": ["_ops.losses.linear_cross_entropy:LinearCrossEntropy"],
+    "_ops.linear_log_probs": [
+        "_ops.losses.linear_log_probs:LinearLogProbs",
+        "_ops.losses.linear_log_probs:LogProbs",
+    ],
     "_ops.logsumexp": ["_ops.softmax.logsumexp:LogSumExp"],
     "_ops.norms": ["_ops.norms.norms:LayerNorm", "_ops.norms.norms:RmsNorm"],
     "_ops.sigmoid_cross_entropy": ["_ops.losses.sigmoid_cross_entropy:SigmoidCrossEntropy"],

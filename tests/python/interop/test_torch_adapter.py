@@ -32,7 +32,7 @@ def test_every_function_gives_what_it_gives_for_numpy(name, dtype, requires_grad
     tensors = [t.to(dtype).requires_grad_(requires_grad) for t in normal(*shapes)]
     results, expected = function(*tensors), function(*map(as_numpy, tensors))
     for result, array in zip(results, expected, strict=True):
-        if name.startswith("linear loss"):  # PyTorch's products round to the type, unlike ours.
+        if name.startswith("linear "):  # PyTorch's products round to the type, unlike ours.
             tolerance = torch.finfo(dtype).eps * (4 if dtype.itemsize == 2 else 64)
             found, wanted = as_numpy(result), np.asarray(array)
             assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape)

@@ -12,7 +12,7 @@ from arrays import activation_of, assert_same_bits, every_activation, every_case
 
 LAYERS = ("softmax", "log_softmax", "softmax_passthrough", "cross_entropy", "lrn", "bilinear")
 LAYERS += ("gated", "prelu", "logaddexp", "xlogy", "sigmoid_cross_entropy")
-LAYERS += ("rms_norm", "layer_norm", "logsumexp", "linear_cross_entropy")
+LAYERS += ("rms_norm", "layer_norm", "logsumexp", "linear_cross_entropy", "linear_log_probs")
 
 
 @pytest.mark.parametrize("name", LAYERS)

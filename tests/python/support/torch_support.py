@@ -51,6 +51,15 @@ def _loss_and_gradients(*arrays, **options):
     return loss, *gradients
 
 
+def _log_probs(bias, x, weight):
+    return nl.linear_log_probs(x, weight, _beside(x, LABELS), bias=bias, softcap=3)[:3]
+
+
+def _log_probs_backward(dy, x, weight):
+    incoming = {"log_probs": dy, "entropy": dy * dy, "logsumexp": 2}
+    return nl.linear_log_probs.backward(incoming, x, weight, _beside(x, LABELS), scale=2)
+
+
 def _listed(function):
     def call(*arrays):
         results = function(*arrays)
@@ -96,6 +105,8 @@ CALLS = {
             [(3,), (), (4, 2), (3, 2)],
         ),
         "linear loss.value_and_grad": (_linear_loss(_loss_and_gradients), [(3,), (4, 2), (3, 2)]),
+        "linear log_probs": (_log_probs, [(3,), (4, 2), (3, 2)]),
+        "linear log_probs.backward": (_log_probs_backward, [(4,), (4, 2), (3, 2)]),
         "lrn": (lambda x: nl.lrn(x, 4, 0.5), [(2, 5)]),
         "lrn, too wide": (lambda x: nl.lrn(x, 9, 2, axis=0, pad_before=7), [(3, 2)]),
         "lrn within": (lambda x: nl.lrn(x, 2, 0.5, 0.6, 2, mode="within"), [(1, 2, 2, 3)]),

@@ -220,7 +220,8 @@ def _cross_entropy(draw):
     return _loss_results(draw, given, losses, count, gradients)
 
 
-def _linear_cross_entropy(draw):
+def _output_layer(draw):
+    """The arguments, the logits, and what turns their gradient into the layer's."""
     # The classes and the features take turns at being the last axis, which plain cases sweep.
     rows, *others = draw.shape(3, room=2)
     classes, features = draw.random.sample(others, 2)
@@ -233,10 +234,9 @@ def _linear_cross_entropy(draw):
     if "softcap" in given:
         logits = cap * np.tanh(logits / cap)
         slope = scale * (1 - (logits / cap) ** 2)
-    losses, count, slopes = _class_losses(draw, given, logits, "class_weight")
 
-    def gradients(factors):
-        dz, term = slopes * slope * factors[:, None], 2 * _largest(factors)
+    def gradients(dlogits, term):
+        dz = dlogits * slope
         size = _size_of_sum(1, rows) + math.sqrt(features) / 16
         return {
             "x": Right(
@@ -246,7 +246,42 @@ def _linear_cross_entropy(draw):
             "bias": Right(dz.sum(0), term * size),
         }
 
-    return _loss_results(draw, given, losses, count, gradients)
+    return given, logits, gradients
+
+
+def _linear_cross_entropy(draw):
+    given, logits, gradients = _output_layer(draw)
+    losses, count, slopes = _class_losses(draw, given, logits, "class_weight")
+    return _loss_results(
+        draw, given, losses, count, lambda by: gradients(slopes * by[:, None], 2 * _largest(by))
+    )
+
+
+def _linear_log_probs(draw):
+    given, logits, gradients = _output_layer(draw)
+    rows, classes = logits.shape
+    given |= draw.options(ignore_index=(-1, 1), dtype=(np.float32, np.float64))
+    ignored = given.get("ignore_index", -100)
+    labels = given["target"] = draw.labels((rows,), classes, ignored)
+    kept, is_label = labels != ignored, labels[:, None] == np.arange(classes)
+    total = np.log(np.exp(logits).sum(-1))
+    log_p = logits - total[:, None]
+    p = np.exp(log_p)
+    entropy = -(p * log_p).sum(-1)
+    floats = {
+        "log_probs": ((log_p * is_label).sum(-1), is_label - p),
+        "entropy": (entropy, -p * (log_p + entropy[:, None])),
+        "logsumexp": (total, p),
+    }
+    results = {name: Right(np.where(kept, value, 0), 4) for name, (value, _) in floats.items()}
+    # Rounding may decide between two that are close.
+    is_close = (logits > logits.max(-1, keepdims=True, initial=-np.inf) - 1e-4).sum(-1) > 1
+    argmax = np.where(kept, logits.argmax(-1) if classes else 0, ignored)
+    results["argmax"] = Right(argmax, classes * (is_close & kept))
+    names = draw.random.sample(list(floats), draw.pick(1, 2, 3))
+    dy = given["dy"] = {name: draw.numbers(draw.broadcast((rows,))) for name in names}
+    dlogits = sum(floats[name][1] * (kept * _widened(dy, name)[0])[:, None] for name in names)
+    return given, {"__call__": results, "backward": gradients(dlogits, 8 * len(names))}
 
 
 def _sigmoid_cross_entropy(draw):
@@ -362,6 +397,7 @@ LAYERS = {
     "gated": _gated,
     "layer_norm": lambda draw: _norm(draw, centres=True),
     "linear_cross_entropy": _linear_cross_entropy,
+    "linear_log_probs": _linear_log_probs,
     "log_softmax": lambda draw: _softmax(draw, "log"),
     "logaddexp": lambda draw: _two_arrays(draw, ("a", "b"), _logaddexp),
     "logsumexp": _logsumexp,
@@ -375,4 +411,4 @@ LAYERS = {
 }
 
 #: These never write past the caches, so the long case for that would only take time.
-NEVER_STREAM = "bilinear", "linear_cross_entropy", "lrn"
+NEVER_STREAM = "bilinear", "linear_cross_entropy", "linear_log_probs", "lrn"

@@ -201,6 +201,8 @@ def _flattened(results):
 
 
 def _allowed_error(right, dtype, error):
+    if np.issubdtype(dtype, np.integer):
+        return right.size
     info, magnitude = ml_dtypes.finfo(dtype), np.abs(right.value)
     magnitude = np.where(magnitude < np.inf, magnitude, 0)
     size = np.fmax(magnitude.max(initial=0), right.size)
