@@ -1,6 +1,6 @@
 """linear_cross_entropy with its gradients, against PyTorch's plain and chunked ways."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -21,18 +21,24 @@ LOSSES: dict[str, Any] = {
         *given, options=torch.nn.LinearCrossEntropyOptions()
     ),
 }
-#: The rows, the share of them that is ignored, the contenders, and the rounds.
+#: The rows, their type, the share of them that is ignored, the contenders, and the rounds.
 CASES = {
-    f"{ROWS:,} rows": (ROWS, 0, [OURS, ON_NUMPY, PLAIN, CHUNKED], 3),
-    "three quarters ignored": (ROWS, 0.75, [OURS, PLAIN], 3),
-    "ten times the rows": (10 * ROWS, 0, [OURS], 1),
+    f"{ROWS:,} rows": (ROWS, torch.float32, 0, [OURS, ON_NUMPY, PLAIN, CHUNKED], 3),
+    "three quarters ignored": (ROWS, torch.float32, 0.75, [OURS, PLAIN], 3),
+    "in bfloat16": (ROWS, torch.bfloat16, 0, [OURS], 3),
+    "ten times the rows": (10 * ROWS, torch.float32, 0, [OURS], 1),
 }
 
 
-def _step(contender: str, rows: int, ignored: float) -> Call:
+def layer(rows: int, dtype: torch.dtype) -> tuple[Any, Any, Any]:
+    """x, the weight and the labels."""
     torch.manual_seed(0)
     x, weight = torch.randn(rows, WIDTH), torch.randn(CLASSES, WIDTH) / WIDTH**0.5
-    labels = torch.randint(CLASSES, (rows,))
+    return x.to(dtype), weight.to(dtype), torch.randint(CLASSES, (rows,))
+
+
+def _step(contender: str, rows: int, dtype: torch.dtype, ignored: float) -> Call:
+    x, weight, labels = layer(rows, dtype)
     labels[torch.randperm(rows)[: int(rows * ignored)]] = -100
     if contender == ON_NUMPY:
         return lambda: nl.linear_cross_entropy.value_and_grad(
@@ -48,11 +54,21 @@ def _step(contender: str, rows: int, ignored: float) -> Call:
     return step
 
 
+def measured(
+    case: str,
+    steps: Mapping[str, Callable[[], Call]],
+    rows: int,
+    dtype: torch.dtype,
+    rounds: int,
+    threads: int,
+) -> Cell:
+    found = processes.measure(steps, rounds)
+    results_mib = (rows + CLASSES) * WIDTH * dtype.itemsize / 2**20
+    scratch = {name: each.peak_mib - results_mib for name, each in found.items()}
+    return Cell(case, "time", rows, threads, {n: m.seconds for n, m in found.items()}, mib=scratch)
+
+
 def cells(names: list[str], threads: int) -> Iterator[Cell]:
-    for case, (rows, ignored, contenders, rounds) in CASES.items():
-        found = processes.measure({c: partial(_step, c, rows, ignored) for c in contenders}, rounds)
-        results_mib = (rows + CLASSES) * WIDTH * 4 / 2**20
-        scratch = {name: each.peak_mib - results_mib for name, each in found.items()}
-        yield Cell(
-            case, "time", rows, threads, {n: m.seconds for n, m in found.items()}, mib=scratch
-        )
+    for case, (rows, dtype, ignored, contenders, rounds) in CASES.items():
+        steps = {c: partial(_step, c, rows, dtype, ignored) for c in contenders}
+        yield measured(case, steps, rows, dtype, rounds, threads)

@@ -18,6 +18,7 @@ from cells import Cell
 SUITES = {
     "models": "models",
     "loss": "fused_loss",
+    "log_probs": "log_probs",
     "special": "special",
     "graphs": "graphs",
     "drawn": "drawn",
@@ -39,7 +40,10 @@ FILTERS = {
     "eager": ("drawn", "gpu", "models"),
 }
 #: The suites that run with only one of the numbers of threads.
-THREADS = {"cliffs": slice(1), **dict.fromkeys(("gpu", "loss", "models"), slice(-1, None))}
+THREADS = {
+    "cliffs": slice(1),
+    **dict.fromkeys(("gpu", "loss", "log_probs", "models"), slice(-1, None)),
+}
 #: ONNX Runtime has no such setting.
 PEERS_ON_AVX2 = {
     "ATEN_CPU_CAPABILITY": "avx2",

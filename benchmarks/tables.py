@@ -231,6 +231,7 @@ def scaling(found: Results) -> str:
 TABLES: dict[str, tuple[Callable[[Results], str], str]] = {
     "models": (models, "models"),
     "loss": (loss, "loss"),
+    "log_probs": (loss, "log_probs"),
     "special": (special, "special"),
     "special_in_short": (special_in_short, "special"),
     "steps": (steps, "graphs"),
