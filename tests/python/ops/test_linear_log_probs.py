@@ -10,7 +10,8 @@ import pytest
 import torch
 from arrays import assert_close, every_type, normal
 from ml_dtypes import bfloat16
-from nonlin._device.device import Host
+from nonlin._device.device import Device
+from nonlin._interop.torch.products import TorchProducts
 from nonlin._ops.dispatch import call
 from nonlin._ops.losses import chunked_loss, row_scores
 from nonlin._ops.losses.linear_cross_entropy_ops import Forward
@@ -175,13 +176,14 @@ def test_no_axis_no_rows_and_no_classes(kernels, rows, classes):
 @pytest.fixture
 def products(monkeypatch):
     """How many there have been, in units of a whole product of the rows that are scored."""
-    sizes, multiply = [], Host.multiply
+    sizes = []
+    for kind in (Device, TorchProducts):
 
-    def counted(device, a, b, *others):
-        sizes.append(a.size * b.shape[1])
-        multiply(device, a, b, *others)
+        def counted(device, a, b, *others, multiply=kind.multiply):
+            sizes.append(a.size * b.shape[1])
+            multiply(device, a, b, *others)
 
-    monkeypatch.setattr(Host, "multiply", counted)
+        monkeypatch.setattr(kind, "multiply", counted)
     return lambda: sum(sizes) / ((LABELS >= 0).sum() * WIDTH * CLASSES)
 
 
@@ -213,7 +215,7 @@ def test_a_fused_loss_gives_statistics_from_its_own_logits(products, library, dl
     expected = exact(layer(), {"log_probs": -dloss, "logsumexp": dlogsumexp})
     for got, wanted in zip(found, expected[2:], strict=True):
         np.testing.assert_allclose(got, wanted, atol=1e-13)
-    assert library == "torch" or products() == (6 if dlogsumexp else 3)
+    assert products() == (6 if dlogsumexp else 3)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*(deprecated|not supported)")
@@ -262,6 +264,21 @@ def test_a_traced_graph_knows_the_types(autocasts):
     described = [node.meta["val"].dtype for node in graph.graph.output_node().args[0]]
     assert described == [torch.float32] * 3 + [torch.int64] + [given[0].dtype] * 2
     torch.testing.assert_close(graph(*given), expected, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*(deprecated|not supported)")
+@pytest.mark.filterwarnings("ignore:Guards may run slower")
+def test_it_compiles_into_one_graph():
+    import nonlin.torch  # noqa: F401
+
+    def step(x, weight, bias, labels):
+        results = nl.linear_log_probs(x, weight, labels, bias=bias)
+        return results.log_probs, results.entropy, results.logsumexp, results.argmax
+
+    tensors = leaves(layer())
+    found = torch.compile(step, backend="aot_eager", fullgraph=True)(*tensors, torch.tensor(LABELS))
+    found = *found, *torch.autograd.grad(weighted(found), tensors)
+    assert_right([each.detach() for each in found], exact(layer()), np.float64)
 
 
 def test_jax_under_jit_and_grad():
