@@ -79,6 +79,10 @@ class Device(ABC):
         """For a product type: whether `multiply` has to copy its factors to float32 first."""
         return False
 
+    def scratch_matrix(self, rows: int, columns: int, dtype: DType) -> Array:
+        """In the layout that `multiply` reads and writes fastest. Its rows may be padded."""
+        return self.empty((rows, columns), dtype)
+
     def multiply(self, a: Array, b: Array, out: Array, accumulates: bool = False) -> None:
         """out = a @ b, or out += a @ b for one that is packed float32 or float64."""
         self.load_blas()

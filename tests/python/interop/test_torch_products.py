@@ -1,11 +1,11 @@
-"""The type of the fused loss's products, on CPUs with and without instructions for 16 bits."""
+"""The types and layouts of the fused loss's products, as PyTorch makes them on a CPU."""
 
 from unittest import mock
 
 import nonlin as nl
 import pytest
 import torch
-from nonlin._interop.torch import private
+from nonlin._interop.torch import private, products
 from nonlin._ops.losses import chunked_loss
 from torch.nn import functional as F
 from torch_support import normal
@@ -45,3 +45,21 @@ def test_16_bit_products_are_made_only_where_the_cpu_has_them(factors, dtype, au
     found = loss, *torch.autograd.grad(loss, ours)
     for got, wanted in zip(found, (expected, *torch.autograd.grad(expected, theirs)), strict=True):
         assert (got - wanted).abs().max() < 2 * torch.finfo(dtype).eps * wanted.abs().max()
+
+
+@pytest.mark.parametrize("classes", [17 << 10, 20001])
+def test_long_rows_of_logits_are_padded_and_made_in_parts(monkeypatch, classes):
+    monkeypatch.setattr(products, "_CACHED_BYTES", 0)
+    x, weight, bias = tensors = [t.requires_grad_() for t in normal((3, 2), (classes, 2), classes)]
+    labels = torch.tensor([0, 2048, classes - 1])
+    with mock.patch.object(torch, "mm", wraps=torch.mm) as mm:
+        found = nl.linear_log_probs(x, weight, labels, bias=bias)
+    assert [call.kwargs["out"].stride(0) % 16 for call in mm.mock_calls] == [8] * (
+        classes // 2048 + 1
+    )
+
+    z = F.linear(*tensors)
+    expected = -F.cross_entropy(z, labels, reduction="none")
+    torch.testing.assert_close((found.log_probs, found.argmax), (expected, z.argmax(1)))
+    gradients = (torch.autograd.grad(each.sum(), tensors) for each in (found.log_probs, expected))
+    torch.testing.assert_close(*gradients)

@@ -18,7 +18,7 @@ from nonlin._interop.checks import check_real
 from nonlin._interop.torch import private, storages
 from nonlin._interop.torch.gpus import gpu_of, torch_type
 from nonlin._interop.torch.plans import TorchKind
-from nonlin._interop.torch.products import TorchProducts
+from nonlin._interop.torch.products import TorchCpuProducts
 from nonlin._ops.op import Op, Values
 from nonlin._ops.plans import Run, observed, planned
 
@@ -86,7 +86,7 @@ def as_tensor(function: str, name: str, value: object) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-class _Host(TorchProducts, Host):
+class _Host(TorchCpuProducts, Host):
     """Each array that it allocates is a view of a tensor, its `base`."""
 
     def __init__(self, allocate: Callable[..., torch.Tensor]) -> None:
@@ -100,9 +100,6 @@ class _Host(TorchProducts, Host):
     def empty_like(self, like: Array, dtype: DType) -> Array:
         order = () if like.flags.c_contiguous else tuple(result_order(like))
         return self.empty(like.shape, dtype, order)
-
-    def widens(self, dtype: DType) -> bool:
-        return not private.cpu_multiplies(torch_type(dtype))
 
 
 _HOST = _Host(storages.empty)

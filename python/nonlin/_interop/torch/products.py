@@ -6,6 +6,14 @@ from nonlin import _core
 from nonlin._array.layouts import owner_of
 from nonlin._array.types import Array, DType
 from nonlin._device.device import Device
+from nonlin._interop.torch import private
+
+_CACHE_LINE = 64
+#: Shorter rows stay packed, so that a kernel can take several at once.
+_LONG_ROW = 1 << 14
+#: BLAS goes over its result several times, so a part of that should stay in the cache. A part
+#: with fewer columns would not pay for packing the first factor again.
+_CACHED_BYTES, _FEWEST_COLUMNS = 4 << 20, 2048
 
 
 class TorchProducts(Device):
@@ -39,3 +47,23 @@ class TorchProducts(Device):
         offset = (_core.address_of(array) - owner.data_ptr()) // size if array.size else 0
         steps = [stride // size for stride in array.strides]
         return owner.detach().as_strided(array.shape, steps, owner.storage_offset() + offset)
+
+
+class TorchCpuProducts(TorchProducts):
+    def widens(self, dtype: DType) -> bool:
+        return not private.cpu_multiplies(getattr(torch, dtype.name))
+
+    def scratch_matrix(self, rows: int, columns: int, dtype: DType) -> Array:
+        """A row takes an odd number of cache lines, so that a column is spread over the cache."""
+        line = _CACHE_LINE // dtype.itemsize
+        pitch = (-(-columns // line) | 1) * line if columns > _LONG_ROW else columns
+        return self.empty((rows, pitch), dtype)[:, :columns, ...]
+
+    def multiply(self, a: Array, b: Array, out: Array, accumulates: bool = False) -> None:
+        rows, columns = out.shape
+        lines = _CACHED_BYTES // (max(rows, 1) * out.dtype.itemsize * _CACHE_LINE)
+        # The parts share `a`, which may have to be converted for each. So none is smaller.
+        step = max(lines * _CACHE_LINE, _FEWEST_COLUMNS, a.shape[1])
+        for first in range(0, columns, step):
+            part = slice(first, first + step)
+            super().multiply(a, b[:, part, ...], out[:, part, ...], accumulates)

@@ -166,7 +166,7 @@ class ChunkedLoss:
         return even_slices(self._classes, most, _PANEL_STEP if most >= _PANEL_STEP else 1)
 
     def _new_logits(self, count: int) -> Array:
-        return self.device.empty((count, self._classes), self._logit_type)
+        return self.device.scratch_matrix(count, self._classes, self._logit_type)
 
     def _is_scored(self, labels: Array) -> Array | None:
         """0 for an ignored row, and for no other. None where a chunk has no such rows."""
