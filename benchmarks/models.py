@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import own_models
 import processes
 import torch
 from cells import Cell
@@ -21,6 +22,7 @@ _USUAL = {TRAINING: (4, 128), INFERENCE: (4, 128)}
 
 @dataclass(frozen=True)
 class Model:
+    #: On Hugging Face, with its class there. With no class, a function of own_models.
     path: str
     kind: str
     #: For each, the batch and the number of tokens.
@@ -42,8 +44,27 @@ MODELS = {
     "whisper-tiny": Model(
         "openai/whisper-tiny", "AutoModelForSpeechSeq2Seq", dict.fromkeys(_USUAL, (1, 64))
     ),
+    "vit-base": Model("google/vit-base-patch16-224", "AutoModelForImageClassification", {}),
+    "bert-base": Model("google-bert/bert-base-uncased", "AutoModelForMaskedLM", {}),
+    "a hand-written GPT": Model("gpt", "", {TRAINING: (4, 256), INFERENCE: (4, 256)}),
+    "a U-Net's blocks": Model("convolutions", "", dict.fromkeys(_USUAL, (4, 64))),
 }
-NAMES = list(MODELS)
+NAMES = [name for name, model in MODELS.items() if model.jobs]
+
+
+def published(name: str, dtype: Any = torch.float32) -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    described = MODELS[name]
+    return getattr(transformers, described.kind).from_pretrained(described.path, dtype=dtype)
+
+
+def with_lora(model: Any) -> Any:
+    import peft
+
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
 
 
 def _inputs(model: Any, job: str, batch: int, length: int) -> dict[str, Any]:
@@ -56,16 +77,21 @@ def _inputs(model: Any, job: str, batch: int, length: int) -> dict[str, Any]:
     return inputs | ({"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {})
 
 
+def _own_step(model: Any, x: Any, is_trained: bool) -> Any:
+    with torch.set_grad_enabled(is_trained):
+        loss = own_models.loss_of(model, x)
+    if is_trained:
+        loss.backward()
+        model.zero_grad()
+    return loss.detach()
+
+
 def _step(name: str, job: str, is_optimized: bool, is_compiled: bool) -> Call:
     import nonlin.torch
-    import transformers
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     described, is_trained = MODELS[name], job in (TRAINING, CHECKPOINTED)
-    model = getattr(transformers, described.kind).from_pretrained(
-        described.path, dtype=torch.float32
-    )
+    torch.manual_seed(0)
+    model = published(name) if described.kind else getattr(own_models, described.path)()
     model.train(is_trained)
     if job == CHECKPOINTED:
         model.activation_checkpointing_enable()
@@ -74,6 +100,9 @@ def _step(name: str, job: str, is_optimized: bool, is_compiled: bool) -> Call:
     if is_compiled:
         model.compile()
     torch.manual_seed(0)
+    if not described.kind:
+        x = own_models.batch_for(described.path, *described.jobs[job])
+        return partial(_own_step, model, x, is_trained)
     inputs = _inputs(model, job, *described.jobs[job])
 
     def train() -> Any:
@@ -104,14 +133,13 @@ def cells(names: list[str], threads: int, eager: bool = False) -> Iterator[Cell]
                 makers = {
                     who: partial(_step, name, job, who == OURS, is_compiled) for who in (OURS, PEER)
                 }
-                profiles = (name, job) == (NAMES[0], TRAINING)
-                found = processes.measure(
-                    makers, 3 if job == CHECKPOINTED else 9, profiles=profiles
-                )
+                profiles = (name, job) == (NAMES[0], TRAINING) and not is_compiled
+                rounds = 3 if name == NAMES[0] and job != GENERATING else 7
+                found = processes.measure(makers, rounds, profiles=profiles)
                 seconds, mib, others = (
                     {who: getattr(each, field) for who, each in found.items()}
                     for field in ("seconds", "peak_mib", "other_seconds")
                 )
                 yield Cell(name, row + COMPILED * is_compiled, 0, threads, seconds, mib=mib)
                 if profiles:
-                    yield Cell(name, OUTSIDE + COMPILED * is_compiled, 0, threads, others)
+                    yield Cell(name, OUTSIDE, 0, threads, others)

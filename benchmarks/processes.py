@@ -52,28 +52,66 @@ def measure(
         values = {n: w.submit(_start, makers[n], threads).result() for n, w in workers.items()}
         seconds, peaks = medians(_seconds, rounds), medians(_peak_mib, 1)
         others = medians(_other_seconds, 3) if profiles else dict.fromkeys(workers, 0.0)
-    first = next(iter(values.values()))
-    for name, value in values.items():
-        if abs(value - first) > 1e-3 * abs(first):
-            raise AssertionError(f"{name} gives {value}, and another {first}")
+    _compare(values, 1e-3)
     return {
         name: Measured(values[name], seconds[name], peaks[name], others[name]) for name in makers
     }
 
 
-def _start(make: Callable[[], Call], threads: int) -> float:
-    global _step, _idle_mib
+def run_whole(
+    makers: Mapping[str, Callable[[], Call]], steps: int, tolerance: float, *, is_beyond: bool
+) -> tuple[dict[str, float], dict[str, float]]:
+    """With no warm-up: the time of all steps, and the process's peak or that beyond its start."""
+    with contextlib.ExitStack() as stack:
+        context = multiprocessing.get_context("spawn")
+        workers = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in makers}
+        for name, worker in workers.items():
+            worker.submit(_make, makers[name], torch.get_num_threads(), is_beyond).result()
+        seconds = dict.fromkeys(workers, 0.0)
+        for _ in range(steps):
+            found = {name: worker.submit(_once).result() for name, worker in workers.items()}
+            _compare({name: value for name, (value, _) in found.items()}, tolerance)
+            seconds = {name: seconds[name] + found[name][1] for name in workers}
+        return seconds, {name: w.submit(_peak_mib).result() for name, w in workers.items()}
+
+
+def _compare(values: Mapping[str, float], tolerance: float) -> None:
+    first = next(iter(values.values()))
+    for name, value in values.items():
+        if not abs(value - first) <= tolerance * abs(first):
+            raise AssertionError(f"{name} gives {value}, and another {first}")
+
+
+def _once() -> tuple[float, float]:
+    time.sleep(_PAUSE_SECONDS)
+    start = time.perf_counter()
+    return float(_step()), time.perf_counter() - start
+
+
+def _make(make: Callable[[], Call], threads: int, counts_from_here: bool) -> None:
+    global _step
     torch.set_num_threads(threads)
     nl.set_num_threads(threads)
     _step = make()
+    if counts_from_here:
+        _count_from_here()
+
+
+def _start(make: Callable[[], Call], threads: int) -> float:
+    _make(make, threads, False)
     _step()
     value = float(_step())
+    _count_from_here()
+    return value
+
+
+def _count_from_here() -> None:
+    global _idle_mib
     gc.collect()
     nl.empty_cache()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
     _idle_mib = _mib("VmRSS")
-    return value
 
 
 def _seconds() -> float:

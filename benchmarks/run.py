@@ -16,6 +16,8 @@ from cells import Cell
 
 #: Each module has NAMES and cells(names, threads). The GPU's runs only if asked for.
 SUITES = {
+    "finetuning": "finetuning",
+    "kept": "kept",
     "models": "models",
     "loss": "fused_loss",
     "log_probs": "log_probs",
@@ -42,7 +44,7 @@ FILTERS = {
 #: The suites that run with only one of the numbers of threads.
 THREADS = {
     "cliffs": slice(1),
-    **dict.fromkeys(("gpu", "loss", "log_probs", "models"), slice(-1, None)),
+    **dict.fromkeys(("finetuning", "kept", "gpu", "loss", "log_probs", "models"), slice(-1, None)),
 }
 #: ONNX Runtime has no such setting.
 PEERS_ON_AVX2 = {
@@ -65,7 +67,7 @@ def measure(suite: str, names: list[str], filters: dict[str, Any], threads: int)
         outcome = f"{cell.ratio:.2f} {cell.fastest_peer}" if len(cell.seconds) > 1 else "no peer"
         figures = ", ".join(f"{name} {value:.4g}" for name, value in cell.seconds.items())
         label = f"{cell.table}, {cell.row}, {cell.size} x{threads}"
-        print(f"{label}: {outcome} ({figures})", file=sys.stderr, flush=True)
+        print(f"{label}: {outcome} ({figures}) {cell.mib or ''}", file=sys.stderr, flush=True)
         cells.append(cell)
     return cells
 

@@ -75,11 +75,26 @@ def summary(found: Results) -> str:
     return markdown_table(["", "geometric mean", "worst cell"], rows)
 
 
+def _memory(r: Result) -> str:
+    return f"{1 / r.mib_ratio - 1:+.0%} ({r.mib:,.0f} MiB)".replace("-", "−")
+
+
+def finetuning(found: Results) -> str:
+    rows = ([r.row, _timed(r), _memory(r)] for r in found)
+    return markdown_table(["against the untouched model", "speed", "the process's peak"], rows)
+
+
+def finetuning_in_short(found: Results) -> str:
+    return finetuning([r for r in found if r.table in ("full", "lora", "bfloat16")])
+
+
+def kept(found: Results) -> str:
+    return markdown_table(["", "kept for the backward"], ([r.row, _memory(r)] for r in found))
+
+
 def models(found: Results) -> str:
     def memory(r: Result) -> str:
-        if not r.row.startswith("training"):
-            return ""
-        return f"{1 / r.mib_ratio - 1:+.0%} ({r.mib:,.0f} MiB)".replace("-", "−")
+        return _memory(r) if r.row.startswith("training") else ""
 
     rows = []
     for job, (eager, *compiled) in _groups(
@@ -229,6 +244,9 @@ def scaling(found: Results) -> str:
 
 #: What writes each table, and its suites. A table of one suite shows only its latest run.
 TABLES: dict[str, tuple[Callable[[Results], str], str]] = {
+    "finetuning": (finetuning, "finetuning"),
+    "finetuning_in_short": (finetuning_in_short, "finetuning"),
+    "kept": (kept, "kept"),
     "models": (models, "models"),
     "loss": (loss, "loss"),
     "log_probs": (loss, "log_probs"),

@@ -29,27 +29,33 @@ History = list[tuple[float, ...]]
 
 def train(options: argparse.Namespace, version: str) -> History:
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).train()
-    if version == "optimized":
-        print(nt.optimize(model), end="\n\n", flush=True)  # This call is the only difference.
+    if options.lora:
+        import peft
+
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    report = nt.optimize(model) if version == "optimized" else None  # The only difference.
 
     text = "\n".join(path.read_text() for path in options.text)
     tokens = torch.tensor(
         AutoTokenizer.from_pretrained(options.model)(text, verbose=False).input_ids
     )
     windows = tokens.unfold(0, options.tokens, 1)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=5e-5)
     torch.manual_seed(0)
     history = []
     for _ in (progress := trange(options.steps, desc=version)):
         batch = windows[torch.randint(len(windows), (options.batch,))]
         start = time.perf_counter()
-        loss = model(batch, labels=batch).loss
-        loss.backward()
+        outputs = model(batch, labels=batch)
+        (loss := outputs.loss).backward()
         optimizer.step()
         optimizer.zero_grad()
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / MAXRSS_PER_MIB
         history.append((loss.item(), time.perf_counter() - start, peak))
         progress.set_postfix(loss=f"{loss.item():.3f}")
+    if report:
+        print(report, end="\n\n", flush=True)
     return list(zip(*history, strict=True))
 
 
@@ -71,6 +77,7 @@ def main() -> None:
     parser.add_argument(
         "--text", nargs="+", type=Path, default=MANUAL, help="default: nonlin's manual"
     )
+    parser.add_argument("--lora", action="store_true", help="train adapters, which needs peft")
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=512)

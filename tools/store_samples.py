@@ -5,6 +5,7 @@ every folder that it has written.
 """
 
 import argparse
+import copy
 import pickle
 from pathlib import Path
 from typing import Any
@@ -158,9 +159,10 @@ def store_optimized(folder: Path) -> None:
     x = torch.randn(2, 8, requires_grad=True)
     expected = parts(x)
     (gradient,) = torch.autograd.grad(expected.square().sum(), x)
-    report = nt.optimize(nn.ModuleList([parts, *models]))
+    report = nt.optimize(parts)
+    parts(x.repeat(8192, 1))
     stored = {"model": parts, "x": x, "expected": expected.detach(), "gradient": gradient}
-    count = sum(name.startswith("0.") for name in report.replaced)
+    count = nt.unswap(copy.deepcopy(parts))
     torch.save(stored | {"count": count, "report": report}, folder / "optimized.pt")
 
 

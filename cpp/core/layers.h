@@ -75,7 +75,8 @@ struct BilinearBackwardCall {
 };
 
 /// `from` broadcasts to the shape of `to`, under the same rule for overlap as in elementwise().
-/// `to` has the type of `from` or a float type, to which each element is rounded once.
+/// `to` has the type of `from` or a float type, to which each element is rounded once. Indices are
+/// converted as ops/indices.h says.
 struct CopyCall {
   ArrayView from, to;
 

@@ -44,7 +44,8 @@ struct Log1p {
   NL_INLINE V first(V x) const { return unless_negative(1 + x, 1 / (1 + x)); }
   NL_INLINE V second(V x) const {
     V inverse = first(x);
-    return -inverse * inverse;
+    // Of two NaNs with different signs, a product could give either.
+    return -(inverse * inverse);
   }
   NL_INLINE MaskOf<V> moderate(V x) const { return (x > -1) & (x <= 0x1p90); }
 };

@@ -57,7 +57,8 @@ def _bare_sequence(subject: str, nested: Any) -> Any:
         firsts.add(id(items[0]))
         if len(lengths := set(map(len, items))) > 1:
             return nested  # For NumPy to refuse.
-        items, shape = functools.reduce(operator.iconcat, items, []), [*shape, *lengths]
+        items = functools.reduce(operator.iconcat, items, [])
+        shape += lengths
     if kinds == {float}:  # This wins back most of the time that the search took.
         return np.fromiter(items, float, len(items)).reshape(shape)
     return nested if kinds <= _PLAIN else [_bare_items(subject, item) for item in nested]

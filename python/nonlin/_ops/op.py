@@ -63,7 +63,8 @@ class Op(_Settings, ABC):
 
     def __init_subclass__(cls) -> None:
         _core.key_by_attributes(cls, ["__dict__"])
-        if (name := vars(cls).get("stored_name")) and STORED.setdefault(name, cls) is not cls:
+        name = vars(cls).get("stored_name")
+        if isinstance(name, str) and STORED.setdefault(name, cls) is not cls:
             raise TypeError(f"{cls.__name__} has the stored name of {STORED[name].__name__}")
 
     @property

@@ -106,6 +106,8 @@ def _observe(
         returned = function(*given[:by_position], **by_name)
     finally:
         observed.reset(token)
+        # A run's settings hold the list, and that cycle would hold its arrays.
+        runs[:], runs = [], runs.copy()
     is_long = _core.gil_releases() != releases
     if len(runs) != 1 or runs[0].op.uses_library_products:
         return returned, None

@@ -12,6 +12,7 @@ from nonlin.torch import _functions, _layers, _modules, _swap
 from nonlin.torch._functions import *  # noqa: F403
 from nonlin.torch._layers import *  # noqa: F403
 from nonlin.torch._modules import *  # noqa: F403
+from nonlin.torch._optimize import stored as _stored
 from nonlin.torch._optimize.model import optimize as optimize
 from nonlin.torch._swap import swap as swap
 from nonlin.torch._swap import unswap as unswap
@@ -24,6 +25,8 @@ __all__ += _modules.__all__
 # Only public names go into a pickle, so that it outlives any change in here.
 for _name in __all__:
     globals()[_name].__module__ = __name__
+
+_stored.pin()
 
 # The compiler then runs these on its stand-in tensors, and finds the adapter's operator.
 _torch.compiler.allow_in_graph(

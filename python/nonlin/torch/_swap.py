@@ -1,8 +1,10 @@
-"""Puts nonlin's modules in the place of PyTorch's and Hugging Face's."""
+"""Makes PyTorch's and Hugging Face's modules run nonlin's functions."""
 
 # mypy: disable-error-code="misc"
 
 import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -88,7 +90,7 @@ _FOR_TRANSFORMERS: dict[str, _Replacement] = {
     "SqrtSoftplusActivation": (SqrtSoftplus, {}),
 }
 
-#: The attribute in which a swapped module has what it was. Saved models hold it.
+#: The attribute in which a module that an earlier release swapped and saved has what it was.
 _RECORD = "_before_swap"
 _STANDS_FOR: dict[type, str] = {
     **{ours: f"transformers.activations:{name}" for name, (ours, _) in _FOR_TRANSFORMERS.items()},
@@ -96,45 +98,63 @@ _STANDS_FOR: dict[type, str] = {
 }
 
 
-def swap(model: nn.Module) -> int:
-    """Make the modules of `model` that nonlin has into nonlin's, and return how many.
+@dataclass
+class Swapped(_replaced.Replacement):
+    """The forward of one of our classes."""
 
-    Each stays the same object and changes its class, so that its parameters, its hooks and all
-    references to it stay. A subclass, or a module with a `forward` of its own, is left alone.
+    kind: Any
+    #: The attributes that it needs, and the module did not have.
+    added: list[str]
+
+    def __call__(
+        self,
+        module: nn.Module,
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        return self.kind.forward(module, *args, **kwargs)
+
+    def scriptable(self, module: nn.Module) -> None:
+        vars(module).pop("act", None)  # It may be a method of the former class.
+        module.__class__ = self.kind
+
+
+def swap(model: nn.Module) -> int:
+    """Make the modules of `model` that nonlin mirrors run nonlin's kernels, and return how many.
+
+    Each stays the same object, with its class, its parameters and its hooks. A subclass, or a
+    module with a `forward` of its own, is left alone.
     """
     count = 0
     for module in modules_of("swap", model):
-        if "forward" not in vars(module) and (replacement := replacement_for(type(module))):
-            kind, attributes = replacement
-            own, former = vars(module), type(module)
-            # `act` may be a method of the old class, which a pickle could not find on the new one.
-            removed = {name: own.pop(name) for name in ("act", *attributes) if name in own}
-            methods = {
-                n: v.__name__ for n, v in removed.items() if getattr(v, "__self__", None) is module
-            }
-            own[_RECORD] = {
-                "class": f"{former.__module__}:{former.__qualname__}",
-                "added": list(attributes),
-                "methods": methods,
-                "values": {name: value for name, value in removed.items() if name not in methods},
-            }
-            module.__class__ = kind
-            own.update(attributes)
+        found = _replacement_for(vars(type(module)).get("_former", type(module)))
+        is_swapped = isinstance(_replaced.replacement_of(module), Swapped)
+        if found and not is_swapped and _replaced.can_install(module):
+            kind, attributes = found
+            _replaced.install(
+                module, Swapped(kind, [n for n in attributes if n not in vars(module)])
+            )
+            vars(module).update(attributes)
             count += 1
     return count
 
 
 def unswap(model: nn.Module) -> int:
-    """Undo `swap` and `optimize`, and return how many modules have their former class again.
+    """Undo `swap` and `optimize`, and return how many modules that has changed.
 
-    One that `swap` has no record of becomes its base class in torch.nn, or the class of
-    transformers that it stands for.
+    A module that was made from one of nonlin's classes becomes its base class in torch.nn.
     """
     modules = modules_of("unswap", model)
-    ours, optimized = (list(filter(test, modules)) for test in (is_ours, _replaced.replacement_of))
+    ours = [module for module in modules if type(module) in _STANDS_FOR]
     records = [vars(module).get(_RECORD, {"class": _STANDS_FOR[type(module)]}) for module in ours]
     # This may import transformers, and if that fails nothing has changed.
     classes = [pkgutil.resolve_name(record["class"]) for record in records]
+    changed = {*ours, *filter(_replaced.replacement_of, modules)}
+    for module in filter(_replaced.replacement_of, modules):
+        for name in getattr(_replaced.replacement_of(module), "added", ()):
+            vars(module).pop(name, None)
+        _replaced.restore(module)
     for module, record, former in zip(ours, records, classes, strict=True):
         module.__class__ = former
         for name in (_RECORD, *record.get("added", ())):
@@ -142,13 +162,7 @@ def unswap(model: nn.Module) -> int:
         vars(module).update(record.get("values", {}))
         for name, method in record.get("methods", {}).items():
             vars(module)[name] = getattr(module, method)
-    for module in optimized:
-        _replaced.restore(module)
-    return len(ours) + len(optimized)
-
-
-def is_ours(module: nn.Module) -> bool:
-    return type(module) in _STANDS_FOR
+    return len(changed)
 
 
 def modules_of(function: str, model: nn.Module) -> list[nn.Module]:
@@ -159,7 +173,7 @@ def modules_of(function: str, model: nn.Module) -> list[nn.Module]:
     return list(model.modules())
 
 
-def replacement_for(kind: type) -> _Replacement | None:
+def _replacement_for(kind: type) -> _Replacement | None:
     if kind.__module__ == "transformers.activations":
         return _FOR_TRANSFORMERS.get(kind.__name__)
     return _FOR_TORCH.get(kind)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from nonlin._device.device import Device, Host
 from nonlin._interop.torch import gpus, memory
+from systems import linux_only
 from torch_support import CALLS, normal
 
 FLOAT_TYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -260,6 +261,7 @@ nl.relu(torch.ones(2).bfloat16())
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("first", ["nonlin", "torch"])
+@linux_only
 def test_both_libraries_share_one_pool_of_threads(python, first):
     code = f"""
 import os, {first}, nonlin as nl, torch
@@ -296,6 +298,7 @@ def test_a_result_in_torchs_own_memory(shape, dtype):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(("ours", "theirs"), [(2, 4), (4, 2)])
+@linux_only
 def test_different_thread_counts_do_not_restart_the_workers(python, ours, theirs):
     code = f"""
 import os, torch, nonlin as nl
@@ -311,6 +314,7 @@ print(all(threads == seen[0] for threads in seen))
     assert python(code) == "True"
 
 
+@linux_only
 def test_a_single_thread_of_pytorch_limits_calls_on_its_tensors_alone(python):
     code = """
 import os, numpy as np, torch, nonlin as nl, nonlin.torch as nt

@@ -1,7 +1,9 @@
 """Repeated eager calls on PyTorch's tensors: little Python, and the results of the first call."""
 
+import gc
 import inspect
 import os
+import weakref
 from unittest import mock
 
 import nonlin as nl
@@ -12,6 +14,7 @@ from mirrored_calls import CASES
 from nonlin import _core
 from nonlin._ops import rows
 from planning import OFTEN, often, python_frames, the_long_way
+from systems import linux_only
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -117,6 +120,7 @@ def test_planned_labels_from_numpy_are_still_copied():
     torch.testing.assert_close(torch.autograd.grad(loss, x), expected)
 
 
+@linux_only
 def test_a_large_plan_follows_pytorchs_threads(python):
     code = f"""if True:
         import os, torch, nonlin as nl, nonlin.torch as nt
@@ -127,8 +131,6 @@ def test_a_large_plan_follows_pytorchs_threads(python):
             torch.set_num_threads(threads)
             [nt.gelu(x) for _ in range({OFTEN})]
             print(len(os.listdir("/proc/self/task")) > count)"""
-    if not os.path.exists("/proc/self/task"):
-        pytest.skip("counts Linux's threads")
     assert python(code).split() == ["False", "True"]
 
 
@@ -159,3 +161,12 @@ def test_a_checkpoint_may_run_again_by_another_path():
         y = checkpoint(lambda h: nt.layer_norm(h, (64,)).sin(), x, use_reentrant=False)
     expected = torch.autograd.grad(F.layer_norm(x, (64,)).sin().sum(), x)
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x), expected)
+
+
+def test_making_a_plan_leaves_no_result_to_the_garbage_collector():
+    (x,) = leaves([(11, 13)])
+    gc.disable()
+    try:
+        assert not any(weakref.ref(nt.mish(x))() is not None for _ in range(OFTEN))
+    finally:
+        gc.enable()

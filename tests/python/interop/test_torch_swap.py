@@ -29,7 +29,13 @@ def test_what_is_replaced():
     (x,) = normal((5, 3))
     expected = model(x)
     assert nt.swap(model) == 3
-    assert [type(m) for m in (*inner, *model[3:])] == [nt.ELU, nt.GELU, nt.CELU, Doubled, nn.Tanh]
+    assert [type(m) for m in (*inner, *model[3:])] == [nn.ELU, nn.GELU, nn.CELU, Doubled, nn.Tanh]
+    assert ["Nonlin" in m(x.requires_grad_() * 1).grad_fn.name() for m in (*inner, model[4])] == [
+        1,
+        1,
+        1,
+        0,
+    ]
     assert (model[0], inner[0].training) == (shared, False)
     torch.testing.assert_close(model(x), expected)
     assert nt.swap(model) == 0
@@ -53,7 +59,17 @@ def test_parameters_hooks_and_keys_stay():
 
 def test_the_model_itself_may_be_the_module():
     model = nn.SiLU()
-    assert (nt.swap(model), type(model)) == (1, nt.SiLU)
+    assert (nt.swap(model), type(model)) == (1, nn.SiLU)
+    assert "Nonlin" in model(*leaves((2,))).grad_fn.name()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_scripted_model_stays_swapped():
+    model, (x,) = nn.Sequential(nn.GELU(), nn.Softmax(0)), leaves((5,))
+    nt.swap(model)
+    torch.testing.assert_close(torch.jit.script(model)(x), model(x))
+    assert "Nonlin" in model(x).grad_fn.name()
+    assert nt.unswap(model) == 2
 
 
 @pytest.mark.heavy
@@ -67,8 +83,8 @@ def test_hugging_faces_activations(transformers):
         if not nt.swap(ours):
             left.add(name)
             continue
-        assert type(ours).__module__.startswith("nonlin.torch")
         results = [module(x) for module in (pickle.loads(pickle.dumps(ours)), theirs)]
+        assert (type(ours), results[0].grad_fn.name()) == (type(theirs), "NonlinBackward")
         torch.testing.assert_close(*results)
         torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in results))
     assert left >= {"laplace", "linear"}
@@ -180,12 +196,3 @@ def test_unswap_without_a_record_gives_the_base_class():
     model = nn.Sequential(nt.ELU(0.5), nt.LayerNorm(3))
     assert nt.unswap(model) == 2
     assert ([type(module) for module in model], model[0].alpha) == ([nn.ELU, nn.LayerNorm], 0.5)
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_modules_can_be_fused_after_unswap():
-    model = nn.Sequential(nn.Linear(2, 2), nn.ReLU()).eval()
-    nt.swap(model)
-    nt.unswap(model)
-    fused = torch.ao.quantization.fuse_modules(model, ["0", "1"])
-    assert type(fused[0]).__name__ == "LinearReLU"

@@ -50,6 +50,12 @@ def past_the_subclass(write):
     return use
 
 
+def written_part(logits):
+    earlier, last, again = logits * 2, logits[0, -1], logits[0, -2:]
+    last.div_(3)
+    return earlier + logits * 3 + again.sum(0)
+
+
 def gradient_at_them(logits):
     logits.retain_grad()
     result = (logits * 2).sin() + logits.cos()
@@ -78,11 +84,11 @@ def in_inference_mode(logits):
 def compiled(logits):
     whole = torch.compile(lambda x: x.cos() * 2, backend="aot_eager", fullgraph=True)
     sine = torch.compile(lambda x: x[:, 1:].sin().sum(1, True), backend="aot_eager")
-    return sine(logits) + whole(logits[:, -1:]) + whole(logits + 0)
+    return sine(logits) + whole(logits[:, -1:]) + whole(logits)
 
 
 USES = {
-    "index": lambda logits: logits[:, -1],
+    "index": lambda logits: logits[..., -1],
     "list": lambda logits: torch.cat([logits, logits.float()]),
     "custom function": Doubled.apply,
     "overwritten": overwritten,
@@ -93,11 +99,11 @@ USES = {
     "reshaped in place": reshaped_in_place,
     "in inference mode": in_inference_mode,
     "compiled": compiled,
-    "second loss": lambda logits: F.cross_entropy(logits.flatten(0, 1), TOKENS.flatten()),
+    "a part, written to": written_part,
     "nonlin": lambda logits: nl.softmax(logits)[..., 0] + nt.gelu(logits).sum(),
     "first without a gradient": lambda logits: logits * torch.no_grad()(torch.mean)(logits),
     "numpy": lambda logits: logits * torch.tensor(logits.detach().numpy()),
-    "list of numbers": lambda logits: logits * torch.tensor(logits.tolist()),
+    "list of numbers": lambda logits: logits * logits.tolist()[1][2][3],
     "pickle": lambda logits: logits * pickle.loads(pickle.dumps(logits.detach())),
     "deepcopy": lambda logits: logits * copy.deepcopy(logits.detach()),
 }
@@ -114,7 +120,7 @@ def test_they_behave_as_a_plain_tensor(use, family):
         return {"result": result.detach() + 0, **gradients(model)}
 
     with counting_reads() as reads:
-        assert_agree(*map(run, pair(family)))
+        assert_agree(*map(run, pair(family, num_hidden_layers=0)))
     assert reads.call_count == 1
 
 
@@ -133,10 +139,10 @@ def test_their_description_and_casts_compute_nothing():
 
     model = pair("gemma2")[0].bfloat16()
     with counting_reads() as reads:
-        outputs = model(TOKENS, labels=LABELS)
+        outputs = model(TOKENS[:3], labels=LABELS[:3])
         assert (outputs.logits.dtype, outputs.logits.requires_grad) == (torch.bfloat16, True)
         logits = convert_to_fp32(outputs).logits.to("cpu", torch.float64).detach()
-        assert (logits.shape, logits.dtype, len(logits)) == ((2, 12, VOCABULARY), torch.float64, 2)
+        assert (logits.shape, logits.dtype, len(logits)) == ((3, 32, VOCABULARY), torch.float64, 3)
         outputs.loss.backward()
         assert reads.call_count == 0
         assert repr(logits).startswith("tensor([[[")
@@ -154,26 +160,54 @@ def test_their_description_and_casts_compute_nothing():
     ],
     ids=["sgd", "fused", "data", "sign", "scale"],
 )
-def test_a_first_read_after_the_weight_has_changed_is_an_error(change):
-    model = pair()[0]
-    read, unread = (model(TOKENS, labels=LABELS) for _ in range(2))
-    expected = read.logits.detach() + 0
-    unread.loss.backward()
-    change(model)
-    assert_close(read.logits, expected)
-    with pytest.raises(RuntimeError, match="fuse_loss=False"):
-        unread.logits.argmax(-1)
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_they_can_be_read_after_the_weight_has_changed(change, is_trained):
+    def run(model):
+        model(TOKENS, labels=LABELS).loss.backward()
+        with torch.set_grad_enabled(is_trained):
+            outputs = model(TOKENS, labels=LABELS)
+        kept = outputs.logits.detach().cpu().clone()
+        if is_trained:
+            outputs.loss.backward()
+        change(model)
+        return {"loss": F.cross_entropy(kept.mT, LABELS), "kept": kept + 0}
+
+    assert_agree(*map(run, pair(num_hidden_layers=0)))
 
 
-def test_they_are_deferred_only_for_a_loss_in_training():
-    model = pair()[0]
-    labels = LABELS
-    plain = [model(TOKENS).logits, model.lm_head(torch.randn(2, 32))]
-    plain.append(torch.no_grad()(model)(TOKENS, labels=labels).logits)
-    plain.append(model.eval()(TOKENS, labels=labels).logits)
-    assert nt.optimize(model.train(), fuse_loss=False).left == {"lm_head": "fuse_loss is False"}
-    plain.append(model(TOKENS, labels=labels).logits)
-    assert {type(logits) for logits in plain} == {torch.Tensor}
+@pytest.mark.parametrize("way", ["grad", "inputs", "retain_grad", "hook"])
+def test_the_gradient_of_the_loss_at_them(way):
+    def run(model):
+        outputs, seen = model(TOKENS, labels=LABELS), []
+        logits, loss = outputs.logits, outputs.loss + outputs.logits.logsumexp(-1).square().mean()
+        if way == "grad":
+            return {"dz": torch.autograd.grad(loss, logits)[0]}
+        if way == "hook":
+            logits.register_hook(lambda dz: seen.append(dz) or -dz)
+        elif way == "retain_grad":
+            logits.retain_grad()
+        loss.backward(inputs=[logits] if way == "inputs" else None)
+        return {"dz": seen[0] if seen else logits.grad, **gradients(model)}
+
+    for family in ("gemma2", "phi"):
+        assert_agree(*map(run, pair(family, num_hidden_layers=0)))
+
+
+@pytest.mark.parametrize("of", [torch.detach, lambda z: z, lambda z: z.double()[1:].mT])
+def test_another_tensor_may_take_their_memory(of):
+    def run(model):
+        logits, kept = of(model(TOKENS).logits), torch.zeros(1)
+        kept.data = logits
+        kept.mul_(2)
+        return {"kept": kept.clone(), "logits": logits.detach() + 0}
+
+    assert_agree(*map(run, pair(num_hidden_layers=0)))
+
+
+def test_fuse_loss_false_builds_them():
+    report = nt.optimize(model := small_model(), fuse_loss=False)
+    assert type(model(TOKENS, labels=LABELS).logits) is torch.Tensor
+    assert report.left == {"": "its logits are built, as fuse_loss is False"}
 
 
 @pytest.mark.parametrize(
@@ -183,7 +217,7 @@ def test_they_are_deferred_only_for_a_loss_in_training():
         {"shift_labels": TOKENS.flip(0).contiguous()},
         {"return_dict": False},
         {"ignore_index": int(TOKENS[0, 5]), "labels": TOKENS},
-        {"logits_to_keep": 5, "labels": LABELS[:, -5:]},
+        {"logits_to_keep": 25, "labels": LABELS[:, -25:]},
     ],
     ids=lambda arguments: next(iter(arguments)),
 )
@@ -208,8 +242,10 @@ def test_a_loss_function_of_ones_own(is_before):
         nt.optimize(ours)
     ours.loss_function = theirs.loss_function = with_z_loss
     if is_before:
-        assert "the usual way" in nt.optimize(ours).left["lm_head"]
-    assert_agree(step(ours), step(theirs))
+        nt.optimize(ours)
+    with counting_reads() as reads:
+        assert_agree(step(ours), step(theirs))
+    assert not reads.call_count
 
 
 @pytest.mark.parametrize("part", ["lm_head", "model.layers.0.mlp.act_fn", "model.norm"])
@@ -234,7 +270,7 @@ def test_the_outputs_hold_no_reference_cycle():
     gc.disable()
     try:
         logits = model(TOKENS, labels=LABELS).logits
-        product = weakref.ref(logits._form.product)
+        product = weakref.ref(logits._product)
         logits.sum()
         del logits
         assert product() is None

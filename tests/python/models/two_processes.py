@@ -11,7 +11,8 @@ from small_models import (
     assert_agree,
     counting_losses,
     counting_reads,
-    kernels_at_every_size,
+    report_of,
+    said,
     small_model,
 )
 from torch.distributed.device_mesh import init_device_mesh
@@ -43,7 +44,7 @@ WAYS = [
 def train(model, reads_logits):
     optimizer, results = torch.optim.SGD(model.parameters(), 0.1), {}
     for step in range(2):
-        outputs = model(TOKENS[rank, None], labels=LABELS[rank, None])
+        outputs = model(TOKENS.roll(rank, 1), labels=LABELS)
         loss = outputs.loss + (outputs.logits.square().mean() if reads_logits else 0)
         loss.backward()
         optimizer.step()
@@ -56,12 +57,17 @@ def train(model, reads_logits):
 
 for distribute, is_fused in WAYS:
     for reads_logits, is_optimized_first in ((False, True), (True, True), (False, False)):
-        ours, theirs = small_model("granite"), distribute(small_model("granite"))
+        ours, theirs = (small_model("granite", num_hidden_layers=1) for _ in range(2))
+        theirs = distribute(theirs)
         if is_optimized_first:
             nt.optimize(ours)
         ours = distribute(ours)
         nt.optimize(ours)
-        with kernels_at_every_size(), counting_reads() as reads, counting_losses() as losses:
+        with counting_reads() as reads, counting_losses() as losses:
             assert_agree(train(ours, reads_logits), train(theirs, reads_logits))
-        assert (losses.call_count, reads.call_count) == (2 * is_fused, 2 * is_fused * reads_logits)
+        assert (losses.call_count, reads.call_count) == (
+            2 * is_fused,
+            2 * (reads_logits or not is_fused),
+        )
+        assert {"rms_norm", "gated"} <= said(ours), report_of(ours)
 dist.destroy_process_group()

@@ -8,6 +8,7 @@ import nonlin.torch as nt
 import numpy as np
 import pytest
 import torch
+from nonlin.torch._replaced import replacement_of
 from torch_support import needs_torch
 
 RELEASES = sorted((Path(__file__).parents[1] / "data/stored").iterdir())
@@ -61,8 +62,8 @@ def assert_computes_as_expected(model, release, name):
 
 def test_a_swapped_model_loads_and_trains(release):
     model = torch.load(release / "model.pt", weights_only=False)
-    assert sum(type(module).__module__.startswith("nonlin.") for module in model) == 8
     assert_computes_as_expected(model, release, "model")
+    assert nt.unswap(model) == 8
 
 
 def every(name):
@@ -89,16 +90,20 @@ def test_the_norms_gates_and_losses_load_and_train(file):
 @every("optimized.pt")
 def test_an_optimized_model_loads(file):
     pytest.importorskip("transformers")
-    from small_models import kernels_at_every_size
-
     stored = torch.load(file, weights_only=False)
-    with kernels_at_every_size():
-        y = stored["model"](stored["x"])
-        torch.testing.assert_close(y, stored["expected"])
-        if "gradient" in stored:
-            (gradient,) = torch.autograd.grad(y.square().sum(), stored["x"])
-            torch.testing.assert_close(gradient, stored["gradient"], rtol=1e-4, atol=1e-5)
-            assert "gated MLP with swish" in str(stored["report"])
+    model, x = stored["model"], stored["x"]
+    assert "report" not in stored or "gated" in str(stored["report"])
+    torch.testing.assert_close(y := model(x), stored["expected"])
+    if "gradient" in stored:
+        (gradient,) = torch.autograd.grad(y.square().sum(), x)
+        torch.testing.assert_close(gradient, stored["gradient"], rtol=1e-4, atol=1e-5)
+
+    # It is still optimized, which shows on a large input.
+    many = x.detach().flatten(0, -2).repeat(4096, 1).requires_grad_()
+    y = model(many)
+    torch.testing.assert_close(y[: len(many) // 4096], stored["expected"].flatten(0, -2))
+    scopes = filter(None, map(replacement_of, model.modules()))
+    assert "gated" in "".join(str(scope.report) for scope in scopes)
     assert nt.unswap(stored["model"]) == stored.get("count", 5)
 
 

@@ -24,6 +24,9 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
         given = {name: memory.as_tensor(op.function, name, value) for name, value in values.items()}
         return dict(op.formula(torch, given))
 
+    for tensor in () if outs else tensors:  # A subclass may know a shorter way.
+        if (own := getattr(type(tensor), "_nonlin_call", None)) and (found := own(op, values)):
+            return dict(found)
     if op.uses_library_products:
         op = _with_autocast(op, tensors)
     if transforms.applies_to(tensors):

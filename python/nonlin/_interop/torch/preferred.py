@@ -21,10 +21,13 @@ class Watch:
             self._twin, self._version = tensor.detach(), private.version_of(tensor)
             self._twin.data = _NOTHING  # It goes on sharing the version counter.
 
+    def is_unchanged(self) -> bool:
+        return private.version_of(self._twin) == self._version
+
     def has_seen_write(self, saved: torch.Tensor) -> bool:
         """No version counts one through `.data`, NumPy or a fused optimizer."""
         return not self.is_copy and (
-            private.version_of(self._twin) != self._version
+            not self.is_unchanged()
             or type(saved) not in modes.PLAIN_TYPES
             or not saved.untyped_storage().nbytes()
         )

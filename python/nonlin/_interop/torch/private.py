@@ -1,14 +1,20 @@
 """Every private interface of PyTorch that nonlin uses, and why no public one will do."""
 
 import functools
+import inspect
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    return_and_correct_aliasing,
+)
 
 #: The compiler, an export and a TorchDispatchMode must see each call as an operator, and nothing
 #: public says whether one of them is listening.
@@ -43,7 +49,6 @@ handle_of = operator.attrgetter("_cdata")
 #: A differentiable view with a version counter of its own, which autograd unpacks after any write.
 unsafe_view = torch.ops.aten._unsafe_view.default
 #: What PyTorch's own manual on subclasses of Tensor builds them from.
-tensor_without_memory = torch.Tensor._make_wrapper_subclass
 no_torch_function = torch._C.DisableTorchFunctionSubclass
 follow_reshaping = return_and_correct_aliasing
 map_only = torch.utils._pytree.tree_map_only
@@ -142,26 +147,6 @@ def is_recording_graph() -> bool:
     return any(map(torch._C._get_dispatch_mode, (keys.PROXY, keys.FAKE, keys.FUNCTIONAL)))
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
-    """Its own or global ones, on its forward or its backward."""
-    every = torch.nn.modules.module
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or every._global_forward_hooks
-        or every._global_forward_pre_hooks
-        or every._global_backward_hooks
-        or every._global_backward_pre_hooks
-    )
-
-
-def is_sharded(module: torch.nn.Module) -> bool:
-    """By FSDP, whose parameters look like any others during a forward."""
-    return getattr(module, "_is_fsdp_managed_module", False)
-
-
 def may_break_graph() -> bool:
     """While the compiler reads code: whether it is neither an export nor given fullgraph=True."""
     tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
@@ -172,14 +157,128 @@ def may_break_graph() -> bool:
 torch.compiler.assume_constant_result(may_break_graph)
 
 
-def has_saved_tensor_hooks() -> bool:
-    """Such as a checkpoint's. A release that cannot say is taken to have them."""
-    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-    return top is None or top(False) is not None
+#: Saved-tensor hooks do not nest, so we have to know of those that are on. Old releases cannot say.
+_top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+KNOWS_SAVED_TENSOR_HOOKS = _top_hooks is not None
+#: torch.func and the compiler forbid them.
+are_saved_tensor_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled
 
 
-def first_factor(node: Any) -> tuple[Any, torch.Tensor] | None:
-    """If it is a matrix product's node that has saved it: a handle for hooks, and the tensor."""
-    name = {"MmBackward0": "self", "AddmmBackward0": "mat1"}.get(node.name())
-    tensor = name and getattr(node, f"_saved_{name}")
-    return None if tensor is None else (getattr(node, f"_raw_saved_{name}"), tensor)
+def saved_tensor_hooks() -> Any:
+    """The pair that is on, or None. A release that cannot say gives True for any."""
+    if _top_hooks:
+        return _top_hooks(False)
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return None
+    except RuntimeError:
+        return True
+
+
+def restore_saved_tensor_hooks(outer: Any) -> None:
+    """Ctrl-C can come between a `with` and its body."""
+    while _top_hooks and (hooks := _top_hooks(False)) and hooks != outer:
+        if not getattr(hooks[0], "__module__", "").startswith("nonlin."):
+            return
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+
+
+def is_checkpoint(hooks: Any) -> bool:
+    """Whether they may be those of a checkpoint's first run or of its second."""
+    return (
+        hooks is True or getattr(hooks and hooks[0], "__module__", "") == "torch.utils.checkpoint"
+    )
+
+
+def wrap_checkpoint(hooks: Any, wrapper: Callable[..., Any]) -> bool:
+    """If they are a checkpoint's, its second run becomes wrapper(function, *its arguments)."""
+    frame = is_checkpoint(hooks) and inspect.getclosurevars(hooks[0]).nonlocals.get("frame")
+    if frame and getattr(frame.recompute_fn, "func", None) is not wrapper:
+        frame.recompute_fn = functools.partial(wrapper, frame.recompute_fn)
+    return bool(frame)
+
+
+def tensor_without_memory(kind: type, like: torch.Tensor, device: torch.device) -> Any:
+    """Its class needs `_built`, a tensor with its values."""
+    _watch_assignments_to_data()
+    layout = like.shape, like.stride(), like.storage_offset()
+    tensor = torch.Tensor._make_wrapper_subclass(kind, *layout, dtype=like.dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # For to_dlpack() and extensions.
+    return tensor
+
+
+@functools.cache
+def _watch_assignments_to_data() -> torch.library.Library:
+    """`other.data = it` asks no subclass, and takes its memory. But it first calls this operator,
+    and only tensors with a dispatch of their own have this key."""
+    key, ask = (
+        torch._C.DispatchKey.PythonTLSSnapshot,
+        torch.ops.aten._has_compatible_shallow_copy_type,
+    )
+
+    def with_memory(other: torch.Tensor, new: Any) -> bool:
+        if hasattr(type(new), "_built"):
+            built = new._built
+            with (
+                no_torch_function(),
+                torch._C._DisableTorchDispatch(),
+                torch._C._AutoDispatchBelowADInplaceOrView(),
+            ):
+                new.set_(
+                    built.untyped_storage(), built.storage_offset(), built.shape, built.stride()
+                )
+        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)), no_function_modes():
+            return bool(ask(other, new))
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(ask.default, with_memory, key.name)
+    return library
+
+
+def is_sharding_hook(hook: Any) -> bool:
+    """FSDP has one on every output, to learn when the backward begins."""
+    return getattr(getattr(hook, "func", hook), "__module__", "").startswith("torch.distributed.")
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+class PlainDispatchMode(TorchDispatchMode):  # type: ignore[misc]
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise each operator would pay for turning the compiler off."""
+        return False
+
+
+#: A `with` takes ten times as long.
+push_dispatch_mode = torch._C._push_on_torch_dispatch_stack
+
+
+def remove_dispatch_mode(mode: object) -> None:
+    if (count := dispatch_mode_count()) and torch._C._get_dispatch_stack_at(count - 1) is mode:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+#: A `with` would take off whichever mode is on top.
+push_function_mode = torch._C._push_on_torch_function_stack
+no_function_modes = torch._C.DisableTorchFunction
+#: Lets a mode see the calls that one of PyTorch's Python functions makes. It is new.
+redispatch: Any = getattr(torch.overrides, "redispatch_function", None)
+function_mode_count = torch._C._len_torch_function_stack
+
+
+def function_mode(kind: type) -> Any:
+    """The innermost that is on and of this class, or None."""
+    for index in reversed(range(function_mode_count())):
+        if isinstance(mode := torch._C._get_function_stack_at(index), kind):
+            return mode
+    return None
+
+
+def remove_function_mode(mode: object) -> None:
+    above = []
+    while function_mode(type(mode)) is mode:
+        above.append(torch._C._pop_torch_function_stack())
+    for other in reversed(above[:-1]):
+        push_function_mode(other)

@@ -26,7 +26,7 @@ _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
-def _ask_for_huge_pages(address: int, size: int) -> None:
+def ask_for_huge_pages(address: int, size: int) -> None:
     if size >= 4 << 20 and hasattr(mmap, "MADV_HUGEPAGE"):
         skew = -address % mmap.PAGESIZE
         _madvise(address + skew, size - skew, mmap.MADV_HUGEPAGE)
@@ -45,7 +45,7 @@ class _Block:
             private.use_count(self.handle),
             sys.getrefcount(self.storage),
         )
-        _ask_for_huge_pages(self._address, size)
+        ask_for_huge_pages(self._address, size)
 
     def is_free(self) -> bool:
         is_unused = private.use_count(self.handle) == self.idle_uses
@@ -92,8 +92,16 @@ def unkept(
         tensor = torch.empty_strided(shape, steps, dtype=dtype, device=_CPU)
     except RuntimeError:
         raise MemoryError(f"a result of {size} bytes could not be allocated") from None
-    _ask_for_huge_pages(tensor.data_ptr(), size)
+    ask_for_huge_pages(tensor.data_ptr(), size)
     return tensor
+
+
+def forget(storage: torch.UntypedStorage) -> None:
+    """It is then freed with its last use."""
+    for block in list(_blocks.values()):
+        if block.storage is storage:
+            _blocks.pop(id(block), None)
+            _give_way(0)
 
 
 def _reused(size: int) -> _Block | None:

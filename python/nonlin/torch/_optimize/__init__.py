@@ -1,1 +1,1 @@
-"""nonlin.torch.optimize: finds what a model computes, checks it, and replaces it."""
+"""nonlin.torch.optimize: lets a model's own code run, and takes over calls that it makes."""

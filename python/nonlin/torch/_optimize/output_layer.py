@@ -1,86 +1,135 @@
-"""The linear layer that makes a model's logits, which it defers if they go to a loss."""
+"""Which linear layers are output layers, and whether to defer their logits."""
 
-import inspect
-import sys
-from dataclasses import dataclass
-from types import FrameType
+import weakref
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from nonlin._interop.torch import private
-from nonlin.torch._optimize import kernels, logits, probe
-from nonlin.torch._replaced import Replacement
+from nonlin.torch._optimize import heap, kernels
+from nonlin.torch._optimize.logits import tensor
+from nonlin.torch._optimize.logits.product import Product, Uses
+from nonlin.torch._optimize.report import Entry
+
+#: Hardly any hidden layer is this wide, or widens by more than this factor.
+_MANY, _MOST_GROWTH = 30_000, 8
+#: A narrower input is that of an adapter's second half.
+_LEAST_CLASSES, _LEAST_FEATURES = 512, 32
+#: The most calls in a row that build their logits at once, because earlier ones were needed whole.
+_LONGEST_PAUSE = 63
 
 
 @dataclass
-class OutputLayer(Replacement):
-    is_compiled = True
+class Habit:
+    """How the logits of one layer have been used lately."""
 
-    def __call__(self, module: nn.Module, x: Tensor, *others: Any) -> Tensor | None:
-        if others or not (module.training and torch.is_grad_enabled()) or private.has_hooks(module):
+    latest: Uses = field(default_factory=Uses)
+    built_in_a_row: int = 0
+    pause: int = 0
+
+    def pauses(self) -> bool:
+        """Building them after a fused use costs one more product."""
+        if self.pause:
+            self.pause -= 1
+            return self.pause > 0
+        self.built_in_a_row = self.built_in_a_row + 1 if self.latest.is_built else 0
+        if self.built_in_a_row > 1:
+            self.pause = min(4 ** min(self.built_in_a_row - 1, 4), _LONGEST_PAUSE)
+        return self.pause > 0
+
+
+#: By the weight's shape and the grad mode.
+Habits = dict[Any, Habit]
+
+
+def has_many_classes(weight: Tensor) -> bool:
+    if weight.ndim != 2:
+        return False
+    classes, features = weight.shape
+    is_wide = classes >= _MANY or (classes >= _LEAST_CLASSES and classes > _MOST_GROWTH * features)
+    return bool(is_wide and features >= _LEAST_FEATURES)
+
+
+def is_large(x: Tensor, weight: Tensor) -> bool:
+    """Whether the result is larger than both factors together."""
+    size = x.numel() // max(weight.shape[1], 1) * weight.shape[0]
+    return bool(x.ndim > 1 and size > x.numel() + weight.numel())
+
+
+class OutputLayers:
+    """Those of one call of a model."""
+
+    def __init__(self, kind: type = tensor.LogitsForCompilers) -> None:
+        self._kind = kind
+        self._products = weakref.WeakSet[Product]()
+
+    def deferred(
+        self, entry: Entry, habits: Habits | None, input: Tensor, weight: Any, bias: Any = None
+    ) -> Tensor | None:
+        """linear(input, weight, bias), or None if PyTorch should compute that."""
+        if not (isinstance(weight, Tensor) and has_many_classes(weight)):
             return None
-        # Deferred logits cannot leave a compiled graph, so the graph has to end here.
-        if torch.compiler.is_dynamo_compiling() and not private.may_break_graph():
+        # In a repeated block it is more likely a hidden layer, and we make no claim about it.
+        may_be_hidden = len(weight) < _MANY and entry.is_repeated
+        why: str | None
+        if habits is None:
+            why = "fuse_loss is False"
+        else:
+            habit = habits.setdefault((weight.shape, torch.is_grad_enabled()), Habit())
+            uses = habit.latest
+            if may_be_hidden and uses.is_built and not (uses.passes or uses.has_left_the_model):
+                return None
+            why = _why_not(input, weight, bias)
+            why = why or ("recent steps have needed them whole" if habit.pauses() else None)
+        if why:
+            if not may_be_hidden:
+                entry.left[f"its logits are built, as {why}"] = None
             return None
-        return _deferred(module, x)
+        x, bias = (
+            input.clone(memory_format=torch.contiguous_format),
+            None if bias is None else bias.clone(),
+        )
+        product = Product(x, weight, bias, _result_type(x), entry)
+        product.expects_several, habit.latest = habit.latest.passes > 1, product.uses
+        product.may_be_hidden = may_be_hidden
+        if x.is_cpu:  # For the weight's gradient, and a loss's scratch or the weight's copy.
+            heap.make_room(weight.nbytes * (1 + weight.requires_grad))
+        self._products.add(product)
+        return tensor.deferred(self._kind, product, x, weight, bias)
 
-    def __str__(self) -> str:
-        return "output layer, fused with the loss in training"
+    def expose(self, storage: torch.UntypedStorage) -> None:
+        for product in self._products:
+            if product.live.untyped_storage() is storage:
+                product.protect()
 
+    def protect(self) -> None:
+        for product in self._products:
+            product.protect()
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _deferred(layer: nn.Module, x: Tensor) -> Tensor | None:
-    if x.ndim < 2 or not layer.weight.numel() or not _is_called_with_labels(layer):
-        return None
-    tensors = [t for t in (x, layer.weight, layer.bias) if t is not None]
-    if not all(map(kernels.can_take, tensors)) or not any(t.requires_grad for t in tensors):
-        return None
-    return logits.deferred(*tensors, is_sharded=private.is_sharded(layer))
-
-
-def _is_called_with_labels(layer: nn.Module) -> bool:
-    """Asks the forward that has called the layer, as nothing else knows.
-
-    A hook on the model would miss peft, which calls `forward` itself. A `forward` set on the
-    instance would run the wrong replica under DataParallel.
-    """
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
-        caller = frame.f_locals.get("self")
-        if isinstance(caller, nn.Module) and caller is not layer:
-            return frame.f_locals.get("labels") is not None
-        frame = frame.f_back
-    return False
+    def leave(self) -> None:
+        for product in self._products:
+            product.uses.has_left_the_model = not product.uses.is_built
+            product.protect()
 
 
-def layer_of(model: nn.Module) -> nn.Module | None:
-    """For a model of Hugging Face's that computes a loss from `labels`."""
-    if not hasattr(type(model), "get_output_embeddings"):
-        return None
-    if "labels" not in inspect.signature(type(model).forward).parameters:
-        return None
-    layer = model.get_output_embeddings()
-    return layer if isinstance(layer, nn.Module) else None
+def _result_type(x: Tensor) -> torch.dtype:
+    is_cast = torch.is_autocast_enabled(x.device.type) and x.dtype is not torch.float64
+    return torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
 
 
-def find(model: nn.Module, layer: nn.Module) -> OutputLayer:
-    usual = "so the loss is computed the usual way"
-    if "loss_function" not in inspect.unwrap(type(model).forward).__code__.co_names:
-        raise probe.MismatchError(f"the model does not call its loss_function, {usual}")
-    if getattr(layer, "_former", type(layer)).forward is not nn.Linear.forward:
-        raise probe.MismatchError(f"it has an adapter or is no plain linear layer, {usual}")
-    if not any(child is layer for child in model.children()):
-        raise probe.MismatchError(f"the model does not call it directly, {usual}")
-
-    classes = 11
-    x, weight = probe.normal(2, 5, 7).requires_grad_(), probe.normal(classes, 7)
-    labels, deferred = torch.randint(classes, (2, 5)), logits.deferred(x, weight)
-    found, expected = (
-        model.loss_function(logits=scores, labels=labels, vocab_size=classes)
-        for scores in (deferred, x @ weight.T)
-    )
-    if logits.is_computed(deferred) or not probe.are_close(found[None], expected[None]):
-        raise probe.MismatchError(f"the loss_function is no plain cross-entropy, {usual}")
-    return OutputLayer()
+def _why_not(x: Tensor, weight: Tensor, bias: Any) -> str | None:
+    if not is_large(x, weight):
+        return "they are smaller than the layer's weight; more tokens in a step would gain"
+    if private.is_checkpoint(private.saved_tensor_hooks()):
+        return "the layer is inside a checkpoint"
+    factors = [t for t in (x, weight, bias) if t is not None]
+    if not all(map(kernels.can_take, factors)):
+        return (
+            kernels.refusal(x.device, x.dtype) or "nonlin's kernels cannot take the layer's tensors"
+        )
+    is_valid = x.shape[-1] == weight.shape[1] and (bias is None or bias.shape == weight.shape[:1])
+    if not is_valid or len({(t.device, _result_type(t)) for t in factors}) > 1:
+        return "the layer's tensors do not fit one another"
+    return None

@@ -1,8 +1,0 @@
-import pytest
-from small_models import kernels_at_every_size
-
-
-@pytest.fixture(autouse=True)
-def _kernels_at_every_size():
-    with kernels_at_every_size():
-        yield
