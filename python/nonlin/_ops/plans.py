@@ -91,6 +91,12 @@ def planned(function: Function) -> Function:
     return cast(Function, functools.update_wrapper(wrapper, function, _AS_A_FUNCTION))
 
 
+def keep_unplanned() -> None:
+    """For a call that does more than its op, as by warning."""
+    if (runs := observed.get()) is not None:
+        runs.append(None)  # type: ignore[arg-type]
+
+
 def _observe(
     function: Callable[..., Any],
     given: list[Any],
@@ -109,7 +115,7 @@ def _observe(
         # A run's settings hold the list, and that cycle would hold its arrays.
         runs[:], runs = [], runs.copy()
     is_long = _core.gil_releases() != releases
-    if len(runs) != 1 or runs[0].op.uses_library_products:
+    if len(runs) != 1 or not runs[0] or runs[0].op.uses_library_products:
         return returned, None
     return returned, runs[0].settings.run(_plan, runs[0], operands, returned, is_long)
 

@@ -14,6 +14,7 @@ from nonlin._ops.activations.ops import Forward
 from nonlin._ops.dispatch import apply
 from nonlin._ops.elementwise import Recipe
 from nonlin._ops.op import Flush
+from nonlin._ops.plans import keep_unplanned
 from nonlin._ops.softmax.softmax import Softmax
 from nonlin._runtime.arguments import choice, integer
 from nonlin.torch._fallback import mirrors
@@ -288,6 +289,7 @@ def _along_rows(
     # PyTorch's result is contiguous, and programs take views of it.
     x = _floating(function, input if dtype is None else input.to(dtype)).contiguous()
     if dim is None:
+        keep_unplanned()
         warnings.warn(
             f"{function}: the implicit choice of dim is deprecated; give it",
             stacklevel=stacklevel + 1,
@@ -310,6 +312,7 @@ def cross_entropy(
     """Of logits with the classes on axis 1, or on the only axis, and labels or probabilities."""
     logits = _floating("cross_entropy", input)
     if size_average is not None or reduce is not None:
+        keep_unplanned()
         reduction = private.legacy_reduction(size_average, reduce)
     return nl.cross_entropy(  # type: ignore[call-overload]
         logits,

@@ -10,6 +10,7 @@ import nonlin as nl
 from nonlin._array.axes import checked_axis
 from nonlin._interop.torch import private
 from nonlin._ops.dispatch import apply
+from nonlin._ops.plans import keep_unplanned
 from nonlin._ops.two_arrays.two_array_ops import Forward
 from nonlin.torch._fallback import mirrors
 from nonlin.torch._functions import _floating, cross_entropy
@@ -124,6 +125,7 @@ def binary_cross_entropy_with_logits(
     """Of logits and probabilities of one shape."""
     logits = _floating("binary_cross_entropy_with_logits", input)
     if size_average is not None or reduce is not None:
+        keep_unplanned()
         reduction = private.legacy_reduction(size_average, reduce)
     if isinstance(target, Tensor) and target.is_floating_point():
         logits = logits.to(torch.promote_types(logits.dtype, target.dtype))

@@ -170,3 +170,11 @@ def test_making_a_plan_leaves_no_result_to_the_garbage_collector():
         assert not any(weakref.ref(nt.mish(x))() is not None for _ in range(OFTEN))
     finally:
         gc.enable()
+
+
+def test_a_call_that_warns_does_so_every_time():
+    (x,) = leaves([(7, 5)])
+    for call in (lambda: nt.softmax(x), lambda: nt.cross_entropy(x, x.detach(), reduce=False)):
+        with pytest.warns(UserWarning, match="deprecated") as caught:
+            often(call)
+        assert len(caught) == OFTEN

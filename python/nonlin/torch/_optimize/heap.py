@@ -16,10 +16,10 @@ from nonlin._interop.torch import private
 
 _STATM = Path("/proc/self/statm")
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if _STATM.exists() else None
-#: The process has to have grown by this much since the latest trim.
-_LEAST_GROWTH = 128 << 20
+#: The process has to have grown by this share of its peak since the latest trim.
+_LEAST_GROWTH = 1 / 20
 #: Using a page again costs a fault. Giving back so many bytes a second takes about 1% of the time.
-_RATE, _MOST_AT_ONCE = 16 << 20, 1 << 30
+_RATE = 16 << 20
 #: Between two looks at the process.
 _SECONDS = 0.05
 #: The peak is the one that we have seen, and an optimizer's step comes on top of that.
@@ -48,12 +48,12 @@ def make_room(size: int) -> None:
     """Trims the heap if the process, with so many more bytes, comes near its peak."""
     global _after_trim, _peak, _paid_at
     now = time.monotonic()
-    if not _trim or (_paid_at - now) * _RATE > _MOST_AT_ONCE:
+    if not _trim or (_paid_at - now) * _RATE > _peak / 2:
         return
     resident = _resident()
     _after_trim, _peak = min(_after_trim, resident), max(_peak, resident)
-    has_grown = resident + size / 2 > _after_trim + _LEAST_GROWTH
-    if has_grown and resident + size > _peak - _LEAST_GROWTH / 4:
+    growth = _peak * _LEAST_GROWTH
+    if resident + size / 2 > _after_trim + growth and resident + size > _peak - growth / 4:
         _trim(0)
         _after_trim = _resident()
         _paid_at = max(_paid_at, now) + (resident - _after_trim) / _RATE
