@@ -154,7 +154,7 @@ TEST_P(GpuRows, MaskedSoftmax) {
                     .row_rank = row_rank,
                     .x = x,
                     .out = out,
-                    .sides = {kept}});
+                    .aux = {kept}});
     }));
   }
 }
@@ -177,7 +177,7 @@ TEST_P(GpuRows, LayerNormWithTheSumsOfItsGradients) {
                     .row_rank = 1,
                     .x = x,
                     .out = out,
-                    .sides = {weights, weights}});
+                    .aux = {weights, weights}});
     }));
     const Array got[] = {{dtype, shape, placement}, {dtype, {length}}, {dtype, {length}}};
     const Array wanted[] = {{dtype, shape}, {dtype, {length}}, {dtype, {length}}};
@@ -189,8 +189,8 @@ TEST_P(GpuRows, LayerNormWithTheSumsOfItsGradients) {
                  .x = x,
                  .other = dy,
                  .out = outs[0],
-                 .sides = {weights},
-                 .place_sums = {outs[1], outs[2]}});
+                 .aux = {weights},
+                 .batch_sums = {outs[1], outs[2]}});
     }
     for (int i = 0; i < 3; ++i) {
       EXPECT_TRUE(agree(got[i], wanted[i].values(), 16, i ? std::sqrt(count) : 1))

@@ -39,8 +39,14 @@ class Replacement(ABC):
 class Replaced(nn.Module):
     _former: ClassVar[type]
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """The former class's own might register ours, or reset what its options have set."""
+        if "_former" not in vars(cls):
+            super().__init_subclass__(**options)
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        if "_former" not in vars(type(self)):  # Something has put a class of its own on top.
+        # Something may have put a class of its own on top.
+        if "_former" not in vars(type(self)) or type(self).__reduce__ is not object.__reduce__:
             return super().__reduce_ex__(protocol)
         return unpickled, (self._former,), self.__getstate__()
 

@@ -1,6 +1,7 @@
 """The logits of a model whose loss is fused, which are computed when first read."""
 
 import copy
+import functools
 import gc
 import pickle
 import weakref
@@ -48,6 +49,11 @@ def past_the_subclass(write):
         return Doubled.apply(logits) + squared + torch.vmap(torch.sin)(logits)
 
     return use
+
+
+def with_other_data(logits):
+    logits.data = logits.data / 2
+    return logits + F.cross_entropy(logits.mT, LABELS)
 
 
 def written_part(logits):
@@ -99,6 +105,10 @@ USES = {
     "reshaped in place": reshaped_in_place,
     "in inference mode": in_inference_mode,
     "compiled": compiled,
+    "shared": lambda logits: logits * logits.detach().share_memory_(),
+    "a scaled sum": lambda logits: torch.add(torch.ones(VOCABULARY), logits, alpha=2).sin(),
+    "other data": with_other_data,
+    "a long chain": lambda logits: functools.reduce(lambda z, _: z[:], range(1200), logits).sin(),
     "a part, written to": written_part,
     "nonlin": lambda logits: nl.softmax(logits)[..., 0] + nt.gelu(logits).sum(),
     "first without a gradient": lambda logits: logits * torch.no_grad()(torch.mean)(logits),

@@ -22,6 +22,7 @@ from small_models import (
 )
 from torch import nn
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 BIAS, WEIGHTS = torch.linspace(-1, 1, VOCABULARY), torch.linspace(0.5, 2, VOCABULARY)
 ROWS, TARGETS = (-1, VOCABULARY), LABELS.flatten()
@@ -54,6 +55,7 @@ USES = {
     "gather": lambda z: log_probs(z.float() / 0.7),
     "gather from a slice": lambda z: log_probs(z[::2, 1:], TOKENS[::2, :-1]),
     "logsumexp": lambda z: torch.logsumexp(z + BIAS, -1, keepdim=True),
+    "two biases": lambda z: sum(z.add(other=b).logsumexp(-1) for b in torch.stack([BIAS, WEIGHTS])),
     "argmax": lambda z: z.argmax(-1) + z.mT.argmax(1, keepdim=True)[:, 0] + 0.0,
     "several": lambda z: z.logsumexp(-1) * log_probs(z) + log_probs(z, TOKENS.flip(0)),
     "several, capped": lambda z: (y := z.tanh() * 2).logsumexp(-1) * log_probs(y),
@@ -102,6 +104,41 @@ def test_second_derivatives(use):
         return gradients(model)
 
     assert_agree(*map(run, models()), 1e-4)
+
+
+def test_the_weight_may_be_given_other_memory_before_the_loss():
+    def run(model):
+        logits = model(TOKENS)
+        model[1].weight.data = model[1].weight.data * 2
+        return {"loss": USES["view"](logits).detach()}
+
+    assert_agree(*map(run, models()))
+
+
+def test_a_batch_of_gradients():
+    def run(model):
+        y, dy = model(TOKENS).std((1, 2))[:2], torch.eye(2)
+        return {"dw": torch.autograd.grad(y, model[0].weight, dy, is_grads_batched=True)[0]}
+
+    assert_agree(*map(run, models()))
+
+
+def test_building_capped_logits_holds_two_arrays_at_most():
+    alive, tanh = [], torch.ops.aten.tanh.default
+
+    class Counter(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **kwargs or {})
+            if operator in (tanh, torch.ops.aten.mul.Tensor) and type(result) is torch.Tensor:
+                alive.append(weakref.ref(result.untyped_storage()))
+                assert sum(each() is not None for each in alive) <= 2
+            return result
+
+    with torch.no_grad():
+        logits = (models()[0](TOKENS) * 0.5).tanh() * 2 * 3
+        with Counter():
+            logits.max(-1)
+    assert len(alive) == 4
 
 
 def test_bad_labels_get_pytorchs_error():

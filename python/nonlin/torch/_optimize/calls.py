@@ -1,5 +1,6 @@
 """What PyTorch's functions mean to `optimize`."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ def named(names: str, *places: Any) -> dict[Any, str]:
     found = {}
     for name in names.split():
         for place in places or (torch, Tensor, functional, _functions, _layers):
-            if (member := getattr(place, name, None)) is not None:
+            member = getattr(place, name, None)
+            if member is not None and not isinstance(member, ModuleType):
                 found[member if callable(member) else member.__get__] = name
     return found
 
@@ -30,8 +32,9 @@ DESCRIBING = named(
 #: They hand out a tensor's memory, in which no version then counts a write.
 EXPOSING = named(
     """__array__ __cuda_array_interface__ __deepcopy__ __dlpack__ __reduce_ex__ _typed_storage data
-    data_ptr numpy set_ share_memory_ storage untyped_storage""",
+    data_ptr numpy set_ share_memory_ storage unsafe_chunk unsafe_split untyped_storage""",
     Tensor,
+    torch,
 ) | {Tensor.data.__set__: "data"}
 
 #: They let a program see a tensor's gradient, or stop it.

@@ -4,12 +4,14 @@ PyTorch computes each step, so the forward has the untouched model's bits. Once 
 and nothing can reach the steps any more, it gets one node of nonlin's in the place of theirs.
 """
 
+import functools
 import math
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from nonlin._interop.torch import modes, private
@@ -128,7 +130,7 @@ class Formulas:
         versions = (*step.versions, *((weakref.ref(t), private.version_of(t)) for t in used))
         key, steps = id(y), self.steps
         steps[key] = (
-            weakref.ref(y, lambda _: steps.pop(key, None)),
+            weakref.ref(y, functools.partial(steps.pop, key)),
             step._replace(versions=versions, entry=entry),
         )
 
@@ -209,6 +211,8 @@ class Formulas:
         form = step.form
         if isinstance(form, _MeanSquare):
             is_norm = a is x and form.power == {"mul": -0.5, "div": 0.5}.get(name)
+            # Squares in float16 overflow soon, and our gradient would then be of another result.
+            is_norm = is_norm and x.dtype is not torch.float16
             return _next(step, b, _Norm(x, form.eps)) if is_norm else None
         if name == "mul" and isinstance(form, _Norm):
             is_weight = form.weight is None and a.shape == x.shape[-1:] and a.is_floating_point()

@@ -1,6 +1,5 @@
 """Which linear layers are output layers, and whether to defer their logits."""
 
-import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from nonlin._interop.torch import private
 from nonlin.torch._optimize import heap, kernels
+from nonlin.torch._optimize.living import Living
 from nonlin.torch._optimize.logits import tensor
 from nonlin.torch._optimize.logits.product import Product, Uses
 from nonlin.torch._optimize.report import Entry
@@ -63,7 +63,7 @@ class OutputLayers:
 
     def __init__(self, kind: type = tensor.LogitsForCompilers) -> None:
         self._kind = kind
-        self._products = weakref.WeakSet[Product]()
+        self._products = Living[Product]()
 
     def deferred(
         self, entry: Entry, habits: Habits | None, input: Tensor, weight: Any, bias: Any = None

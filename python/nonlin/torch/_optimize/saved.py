@@ -6,6 +6,7 @@ Memory that the code still has at the end, or that it could write to unnoticed, 
 """
 
 import contextvars
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor, UntypedStorage
 
 from nonlin._interop.torch import modes, private, storages
 from nonlin._interop.torch.preferred import Watch
+from nonlin.torch._optimize.living import Living
 
 #: The most calls that computing one result again may take.
 _MOST_CALLS = 6
@@ -25,13 +27,14 @@ _SMALL = 16
 class Saved:
     """One tensor. With hooks, autograd leaves it to us to notice that it has been overwritten."""
 
-    __slots__ = ("__weakref__", "layout", "recipe", "tensor", "version")
+    __slots__ = ("__weakref__", "is_taped", "layout", "recipe", "tensor", "version")
 
     def __init__(self, tensor: Tensor) -> None:
         # A parameter may be given other memory meanwhile, and a result must not hold its own node.
         self.tensor: Tensor | None = tensor if tensor.is_leaf else tensor.detach()
         self.version = private.version_of(tensor)
         self.recipe: Recipe | None = None
+        self.is_taped = not tensor.is_leaf
 
     def defer_to(self, recipe: "Recipe") -> "Saved":
         tensor: Any = self.tensor
@@ -64,9 +67,10 @@ class Recipe:
         self, name: str, result: Tensor, compute: Callable[..., Tensor], operands: Sequence[Saved]
     ) -> None:
         self.name, self.size, self.dtype = name, result.nbytes, result.dtype
+        self.is_constant = not result.requires_grad
         self.calls: int = 1 + sum(each.recipe.calls for each in operands if each.recipe)
         #: Those that autograd has, and how many there have been with other recipes' operands.
-        self.saves, self.uses = weakref.WeakSet[Saved](), 0
+        self.saves, self.uses = Living[Saved](), 0
         self.is_current = Watch(result).is_unchanged
         self._compute, self._operands, self._cached = compute, operands, None
         self._strides, device = result.stride(), result.device.type
@@ -93,21 +97,23 @@ class Keeper:
         #: By the id of its storage, for each result whose memory is alive.
         self.recipes: dict[int, tuple[Recipe, weakref.ref[UntypedStorage]]] = {}
         #: By the id of their storage, the results that their own node has saved.
-        self._self_saved = weakref.WeakValueDictionary[int, Saved]()
+        self._self_saved = Living[Saved]()
         #: The operands that recipes hold as they are.
-        self._sources = weakref.WeakSet[Saved]()
+        self._sources = Living[Saved]()
         self._made: list[tuple[weakref.ref[Recipe], Callable[[str, int], None]]] = []
 
-    def recipe_of(self, tensor: Tensor) -> Recipe | None:
+    def recipe_of(self, tensor: Tensor, is_taped: bool = False) -> Recipe | None:
+        """A detached tensor has none, as its backward does not check the recipe's operands."""
         if not self.recipes or type(tensor) is not Tensor:
             return None
         try:
             found = self.recipes.get(id(tensor.untyped_storage()))
         except RuntimeError:  # It is sparse, or a transform's.
             return None
-        return (
-            found[0] if found and found[0].dtype is tensor.dtype and found[0].is_current() else None
-        )
+        if not found or (tensor.is_leaf and not (is_taped or found[0].is_constant)):
+            return None
+        is_same = found[0].dtype is tensor.dtype and not tensor.is_neg()
+        return found[0] if is_same and found[0].is_current() else None
 
     def has_source(self, tensor: Tensor) -> bool:
         """Whether a backward could have it without keeping more."""
@@ -137,10 +143,10 @@ class Keeper:
         """With a result, it notes whether the call has saved that."""
         own = None if result is None else result.untyped_storage()
         for saved in packed:
-            if recipe := self.recipe_of(saved.tensor):
+            if recipe := self.recipe_of(saved.tensor, saved.is_taped):
                 recipe.saves.add(saved.defer_to(recipe))
             elif own is not None and _has_storage(saved.tensor, own):
-                self._self_saved[id(own)] = saved
+                self._self_saved.add(saved, id(own))
 
     def derive(
         self,
@@ -177,7 +183,7 @@ class Keeper:
                 self._sources.add(held[-1])
         storages.forget(storage)
         recipe, key, alive = Recipe(name, result, compute, held), id(storage), self.recipes
-        alive[key] = recipe, weakref.ref(storage, lambda _: alive.pop(key, None))
+        alive[key] = recipe, weakref.ref(storage, functools.partial(alive.pop, key))
         self._made.append((weakref.ref(recipe), tally))
 
     def _is_self_saved(self, tensor: Tensor) -> bool:
@@ -187,13 +193,13 @@ class Keeper:
     def expose(self, storage: UntypedStorage) -> None:
         """From now on it may be written to without a version counting that."""
         self._keep(storage)
-        self._self_saved.pop(id(storage), None)
-        for source in list(self._sources):
+        self._self_saved.discard(id(storage))
+        for source in self._sources:
             tensor: Any = source.tensor
             if tensor.untyped_storage() is storage and private.version_of(tensor) == source.version:
                 source.tensor = tensor.clone()
                 source.version = private.version_of(source.tensor)
-                self._sources.discard(source)
+                self._sources.discard(id(source))
 
     def keep_all(self) -> None:
         """For when we stop seeing what the code does with the results that it has."""

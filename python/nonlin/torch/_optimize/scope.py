@@ -53,7 +53,8 @@ class Scope(Replacement):
         if is_dynamo_compiling():
             return compiled.forward(self, module, forward, args, kwargs)
         depth, why_not = _nesting.depth, _why_not(module, args, kwargs)
-        watcher = private.function_mode(Watcher)
+        while (watcher := private.function_mode(Watcher)) and watcher.is_over:
+            private.remove_function_mode(watcher)  # Ctrl-C has come just as it was taken off.
         # A backward runs a checkpoint's modules again, which is no step.
         entry = Entry() if private.is_in_backward() else self.report._enter(self.name, not depth)
         if why_not and (watcher or not depth):

@@ -41,6 +41,7 @@ class Watcher(TorchFunctionMode):
         self.habits: output_layer.Habits | None = None
         self.outer_hooks: Any = None
         self.is_over = False
+        self._casts: wide.Casts = {}
 
     def run(self, call: Callable[[], Any]) -> Any:
         """From no mode of ours to this one, and back whatever happens."""
@@ -61,6 +62,7 @@ class Watcher(TorchFunctionMode):
                 self._fuse(y)
         self.formulas.steps.clear()
         self.reuse.release()
+        self._casts.clear()
         self.keeper.close()
         self.output_layers.leave()
 
@@ -106,7 +108,9 @@ class Watcher(TorchFunctionMode):
 
     def _hand_out(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.formulas.steps.clear()
-        for tensor in calls.tensors_in(args) if function in calls.EXPOSING else ():
+        for tensor in (
+            calls.tensors_in((*args, *kwargs.values())) if function in calls.EXPOSING else ()
+        ):
             if has_memory(tensor):
                 self.reuse.withdraw(tensor.untyped_storage())
                 self.keeper.expose(tensor.untyped_storage())
@@ -145,7 +149,7 @@ class Watcher(TorchFunctionMode):
         if function in kernels.MIRRORS:
             run, title = kernels.choose(function, args, kwargs), f"nonlin's {function.__name__}"
         elif function in wide.PRODUCTS and private.KNOWS_SAVED_TENSOR_HOOKS:
-            run, title = wide.choose(function, args, kwargs), "products in float32"
+            run, title = wide.choose(function, args, kwargs, self._casts), "products in float32"
         else:
             return None
         if run is None or not self._will_see_it_again():
@@ -170,7 +174,13 @@ class Watcher(TorchFunctionMode):
         may_derive = not saves_nothing or any(map(keeper.has_source, tensors))
         result, packed = (call(), []) if saves_nothing else keeper.run(call)
         is_new = type(result) is Tensor and id(result) not in map(id, tensors)
-        if name and is_new and result.requires_grad and result.is_floating_point():
+        if (
+            name
+            and is_new
+            and result.requires_grad
+            and result.is_floating_point()
+            and result.itemsize > 1
+        ):
             if name in formulas.NAMES:
                 self.formulas.follow(name, args, kwargs, result, self.entry)
             if name == "to":

@@ -22,6 +22,8 @@ _LEAST_WORK = 1 << 18
 #: A larger weight is widened in blocks of so many elements.
 _BLOCK = 1 << 22
 _NARROW = (torch.bfloat16, torch.float16)
+#: For one call of a model, each parameter that has been cast, and the cast.
+Casts = dict[Any, tuple[Tensor, Tensor]]
 
 
 def _matrices(a: Tensor, b: Tensor) -> tuple[int, int]:
@@ -72,6 +74,13 @@ def has_dropout(*args: Any, dropout_p: float = 0, **_: object) -> bool:
     return bool(args[4] if len(args) > 4 else dropout_p)
 
 
+def _contracts(equation: object) -> bool:
+    """Whether an einsum is a product, and autocast would thus round its operands."""
+    left, _, right = equation.partition("->") if isinstance(equation, str) else ("", "", "")
+    terms = left.split(",")
+    return any(c.isalpha() and c not in right and sum(c in t for t in terms) > 1 for c in left)
+
+
 def slow_type(x: Tensor) -> torch.dtype | None:
     """The type in which PyTorch would multiply it, if the CPU has no instructions for that."""
     if not x.is_cpu:
@@ -81,7 +90,7 @@ def slow_type(x: Tensor) -> torch.dtype | None:
     return dtype if dtype in _NARROW and not private.cpu_multiplies(dtype) else None
 
 
-def choose(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def choose(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], casts: Casts) -> Any:
     """What makes this call of one of PRODUCTS faster, or None."""
     tensors = [value for value in args if isinstance(value, Tensor)]
     if not tensors or (dtype := slow_type(tensors[0])) is None or "out" in kwargs:
@@ -91,28 +100,32 @@ def choose(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return None
     if function is functional.scaled_dot_product_attention and has_dropout(*args, **kwargs):
         return None  # PyTorch widens that itself.
+    if function is torch.einsum and not _contracts(args[0]):
+        return None
     try:
         rows, work = PRODUCTS[function](*tensors)
     except TypeError:  # Some factors are given by name.
         return None
     if rows < LEAST_ROWS or work < _LEAST_WORK:
         return None
-    return functools.partial(_in_float32, function, dtype)
+    return functools.partial(_in_float32, function, dtype, casts)
 
 
 def call(function: Any, *args: Any) -> Tensor:
-    return (choose(function, args, {}) or function)(*args)
+    return (choose(function, args, {}, {}) or function)(*args)
 
 
-def _in_float32(function: Any, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Tensor:
+def _in_float32(
+    function: Any, dtype: torch.dtype, casts: Casts, /, *args: Any, **kwargs: Any
+) -> Tensor:
     shape = args[0].shape if function is functional.scaled_dot_product_attention else None
-    copies = _WideCopies(dtype, shape)
+    copies = _WideCopies(dtype, shape, casts)
     hooks = torch.autograd.graph.saved_tensors_hooks(copies.pack, copies.unpack)
     with torch.autocast("cpu", enabled=False), hooks, contextlib.closing(copies):
         if function is not functional.linear or kwargs or args[1].numel() <= _BLOCK:
             named = {name: copies.of(value) for name, value in kwargs.items()}
             return function(*map(copies.of, args), **named).to(dtype)
-        x, weight, bias = copies.of(args[0]), args[1], (*args, None)[2]
+        x, weight, bias = copies.of(args[0]), copies.narrow(args[1]), (*args, None)[2]
         weights = weight.split(rows := max(_BLOCK // weight.shape[-1], 1))
         biases = [None] * len(weights) if bias is None else bias.expand(len(weight)).split(rows)
         blocks = zip(weights, biases, strict=True)
@@ -122,25 +135,43 @@ def _in_float32(function: Any, dtype: torch.dtype, *args: Any, **kwargs: Any) ->
 class _WideCopies:
     """Saves each as its source. Hooks do not nest, so it hands on to any others."""
 
-    def __init__(self, dtype: torch.dtype, attention_shape: torch.Size | None) -> None:
-        self._dtype, self._attention_shape = dtype, attention_shape
-        self._sources = weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[Tensor, Any]]()
+    def __init__(
+        self, dtype: torch.dtype, attention_shape: torch.Size | None, casts: Casts
+    ) -> None:
+        self._dtype, self._attention_shape, self._casts = dtype, attention_shape, casts
+        #: By the id of a living copy's storage: its source, its strides, and what removes it.
+        self._sources: dict[int, tuple[Tensor, Any, object]] = {}
         hooks: Any = private.saved_tensor_hooks() or (Saved, Saved.unpack)
         self._pack, self._unpack = hooks
 
     def of(self, value: Any) -> Any:
         if not (isinstance(value, Tensor) and value.is_floating_point()):
             return value
-        wide = (value := value.to(self._dtype)).float()
-        self._sources[wide.untyped_storage()] = value, wide.stride()
+        wide = (value := self.narrow(value)).float()
+        key = id(storage := wide.untyped_storage())
+        watch = weakref.ref(storage, functools.partial(self._sources.pop, key))
+        self._sources[key] = value, wide.stride(), watch
         return wide
+
+    def narrow(self, tensor: Tensor) -> Tensor:
+        """Autocast casts a parameter once, however often it is used."""
+        if tensor.dtype is self._dtype or not (
+            tensor.is_leaf and tensor.requires_grad and torch.is_grad_enabled()
+        ):
+            return tensor.to(self._dtype)
+        key = id(tensor), private.version_of(tensor), self._dtype
+        if key not in self._casts:
+            self._casts[key] = tensor, tensor.to(self._dtype)
+        return self._casts[key][1]
 
     def close(self) -> None:
         self._sources.clear()
 
     def pack(self, tensor: Tensor) -> tuple[Any, Any]:
-        if found := self._sources.get(tensor.untyped_storage()):
-            source, strides = found
+        if found := self._sources.get(id(tensor.untyped_storage())):
+            source, strides, _ = found
+            if self._attention_shape is None and source.ndim > 2 and not source.is_contiguous():
+                source = source.detach().clone()  # As PyTorch does, so the model may overwrite it.
             return self._pack(source), (
                 strides,
                 tensor.shape,

@@ -166,7 +166,7 @@ class ProductNode(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
         if dy is None:
             return None, None, None, None
-        (x, weight), rows = ctx.saved_tensors, dy.flatten(0, -2)
+        (x, weight), rows = ctx.saved_tensors, dy.reshape(-1, dy.shape[-1])
         return (
             None,
             None if weight is None else linear(dy, weight.T, None, dy.dtype),

@@ -104,10 +104,17 @@ def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return function(*args, **kwargs)
         if name in _DESCRIBING:
             return function(*args, **kwargs)
-        if name == "add" and len(args) == 2:
+        if name == "add" and list(kwargs) == ["other"]:
+            args, kwargs = (*args, kwargs["other"]), {}
+        if name == "add" and len(args) == 2 and not kwargs:
             args = _with_own_bias(*args)
         if waits := bool(args) and _waits(args[0]):
             args[0]._product.latest_use = name.strip("_")
+        if name == "share_memory_":
+            args[0]._built.share_memory_()
+            return args[0]
+        if function == Tensor.data.__set__ and isinstance(args[0], DeferredLogits):
+            return _assign(*args)
         # A plain view would not pass on a change of its shape, or of its place in the graph.
         if name == "__set__" or (name.endswith("_") and not name.endswith("__")):
             return function(*args, **kwargs)
@@ -165,6 +172,14 @@ def _on_a_copy(name: str, function: Any, part: Tensor, /, *args: Any, **kwargs: 
     results = result if isinstance(result, (tuple, list)) else [result]
     is_view = any(type(each) is Tensor and private.is_alias(each, copy) for each in results)
     return NotImplemented if is_view else result
+
+
+def _assign(logits: DeferredLogits, data: Tensor) -> None:
+    """logits.data = data."""
+    values = data._built if isinstance(data, DeferredLogits) else data.data
+    logits.data = values
+    logits._values = Values(lambda: values)
+    logits._values.get()
 
 
 def _observe(logits: DeferredLogits) -> None:

@@ -62,7 +62,7 @@ def _routed(logits: Logits, name: str, use: Any, function: Any, args: Any, kwarg
     is_taped = name != "argmax" and logits.requires_grad and torch.is_grad_enabled()
     tape = logits._tape if is_taped else None
     if (
-        (is_taped and not (tape and product.is_current()))
+        (is_taped and not (tape and tape.weight.is_set_to(product.live) and product.is_current()))
         or logits.device != product.x.device
         or not kernels.can_take(product.x)
         or modes.is_transformed()

@@ -1,11 +1,12 @@
 """The values of the logits and of the tensors that derive from them, once they are computed."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from nonlin.torch._optimize.living import Living
 
 
 class Values:
@@ -14,19 +15,22 @@ class Values:
     def __init__(self, compute: Callable[..., Tensor], source: "Values | None" = None) -> None:
         self.tensor: Tensor | None = None
         self._compute: Any = compute
-        self._source, self._derived = source, weakref.WeakSet[Values]()
+        self._source, self._derived = source, Living[Values]()
         if source:
             source._derived.add(self)
 
     def get(self) -> Tensor:
-        if self._source:
-            self._source.get()
-        elif self.tensor is None:
+        if self.tensor is None:
+            pending = [self]
+            while pending[0]._source and pending[0]._source.tensor is None:
+                pending[0] = pending[0]._source
             with torch.inference_mode(False), torch.no_grad():
-                self._fill()
+                while pending:
+                    pending += pending.pop()._fill()
         return self.tensor
 
-    def _fill(self, *source: Tensor) -> None:
+    def _fill(self) -> Living["Values"]:
+        """It lets go of its source, which may then be freed."""
+        source = [self._source.tensor] if self._source else []
         self.tensor, self._compute, self._source = self._compute(*source), None, None
-        for derived in list(self._derived):
-            derived._fill(self.tensor)
+        return self._derived
