@@ -34,7 +34,8 @@ class MemoryOrder {
     for (int i = 0; i < rank_; ++i) {
       const int axis = axes_[i] - missing;
       strides[i] = axis < 0 || view.shape[axis] == 1 ? 0 : view.strides[axis];
-      if (out_.strides[axes_[i]] < 0) {
+      // An empty array may have no address.
+      if (out_.strides[axes_[i]] < 0 && data) {
         data += strides[i] * (shape_[i] - 1);
         strides[i] = -strides[i];
       }

@@ -15,8 +15,10 @@ struct RowLaunch : scalar::RowOpInfo<Op, V> {
   /// What a thread holds. Element by element, the addresses take registers too.
   template <class Row>
   static constexpr int items = scalar::RowOpInfo<Op, V>::has_batch_sums ? (sizeof(T) == 8 ? 4 : 16)
-                               : traits.has_other || ((traits.aux_count > 0 || traits.has_labels) &&
-                                                      (sizeof(T) == 8 || Row::width == 1))
+                               : traits.has_other ||
+                                       ((traits.aux_count > 0 || traits.has_labels) &&
+                                        (sizeof(T) == 8 || Row::width == 1)) ||
+                                       (traits.is_value_gradient && Row::width == 1)
                                    ? 16
                                    : 32;
   /// A block has 64 Ki registers, so that each of these threads has 128, 80 or 64.
