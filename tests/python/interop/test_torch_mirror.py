@@ -141,9 +141,9 @@ def test_logsumexp(options):
     torch.testing.assert_close(out, expected[0])
 
 
-def test_swap_leaves_the_later_modules():
+def test_swap_takes_the_norms_gates_and_losses():
     later = nn.CELU(), nn.GLU(), nn.LayerNorm(2), nn.PReLU(), nn.RMSNorm(2), nn.Softmin(0)
-    assert nt.swap(nn.Sequential(*later, nn.BCEWithLogitsLoss())) == 0
+    assert nt.swap(nn.Sequential(*later, nn.BCEWithLogitsLoss())) == 7
 
 
 def test_a_norms_backward_leaves_dy_alone():
