@@ -16,8 +16,8 @@ from nonlin._interop.torch import private
 
 _STATM = Path("/proc/self/statm")
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if _STATM.exists() else None
-#: The process has to have grown by this share of its peak since the latest trim.
-_LEAST_GROWTH = 1 / 20
+#: The process has to have grown by so many bytes since the latest trim, and by this share.
+_LEAST_GROWTH, _LEAST_SHARE = 100 << 20, 1 / 20
 #: Using a page again costs a fault. Giving back so many bytes a second takes about 1% of the time.
 _RATE = 16 << 20
 #: Between two looks at the process.
@@ -52,7 +52,7 @@ def make_room(size: int) -> None:
         return
     resident = _resident()
     _after_trim, _peak = min(_after_trim, resident), max(_peak, resident)
-    growth = _peak * _LEAST_GROWTH
+    growth = max(_LEAST_GROWTH, _peak * _LEAST_SHARE)
     if resident + size / 2 > _after_trim + growth and resident + size > _peak - growth / 4:
         _trim(0)
         _after_trim = _resident()

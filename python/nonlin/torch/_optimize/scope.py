@@ -53,6 +53,8 @@ class Scope(Replacement):
         if is_dynamo_compiling():
             return compiled.forward(self, module, forward, args, kwargs)
         depth, why_not = _nesting.depth, _why_not(module, args, kwargs)
+        if why_not and depth and not private.function_mode_count():  # As in generating a token.
+            return forward(module, *args, **kwargs)
         while (watcher := private.function_mode(Watcher)) and watcher.is_over:
             private.remove_function_mode(watcher)  # Ctrl-C has come just as it was taken off.
         # A backward runs a checkpoint's modules again, which is no step.
