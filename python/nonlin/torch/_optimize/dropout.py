@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nonlin.torch._optimize.saved import Keeper
+from nonlin.torch._optimize.saved import Keeper, bits_of
 
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BITS_OF_A_BYTE = torch.from_numpy(np.unpackbits(np.arange(256, dtype=np.uint8)).reshape(256, 8))
 
 
@@ -21,7 +20,7 @@ def with_bits(
     mask: Any = packed[0].tensor if len(packed) == 1 else None
     if mask is not None and (mask.shape, mask.dtype) == (x.shape, x.dtype):
         count, dtype, layout = mask.numel(), mask.dtype, (mask.shape, mask.stride())
-        words = mask.as_strided((count,), (1,)).view(_INTEGERS[dtype.itemsize])
+        words = bits_of(mask.as_strided((count,), (1,)))
         bits = torch.from_numpy(np.packbits(words.numpy() != 0))
 
         def unpacked() -> Tensor:

@@ -4,7 +4,6 @@ PyTorch computes each step, so the forward has the untouched model's bits. Once 
 and nothing can reach the steps any more, it gets one node of nonlin's in the place of theirs.
 """
 
-import functools
 import math
 import weakref
 from collections.abc import Mapping
@@ -20,6 +19,7 @@ from nonlin._ops.activations.declaration import DECLARATIONS
 from nonlin._ops.norms import norm_ops
 from nonlin._ops.op import Op, given
 from nonlin._ops.two_arrays import two_array_ops
+from nonlin.torch._optimize.living import hold_with
 from nonlin.torch._optimize.report import Entry
 
 #: The coefficients of a polynomial in x, by degree.
@@ -128,11 +128,7 @@ class Formulas:
             step = step._replace(form=_as_activation(step.form, x) or step.form)
         used = [t for t in (*args, y) if isinstance(t, Tensor)]
         versions = (*step.versions, *((weakref.ref(t), private.version_of(t)) for t in used))
-        key, steps = id(y), self.steps
-        steps[key] = (
-            weakref.ref(y, functools.partial(steps.pop, key)),
-            step._replace(versions=versions, entry=entry),
-        )
+        hold_with(y, step._replace(versions=versions, entry=entry), self.steps)
 
     def call_for(self, y: Tensor) -> tuple[Op, dict[str, Tensor], Entry] | None:
         """What could stand for the steps to `y`, if no gradient can be asked for at any of them."""

@@ -1,4 +1,4 @@
-"""A weak collection with no callbacks in Python, where Ctrl-C would be swallowed."""
+"""Weak collections with no callbacks in Python, where Ctrl-C would be swallowed."""
 
 import functools
 import weakref
@@ -6,6 +6,12 @@ from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 Item = TypeVar("Item")
+Owner = TypeVar("Owner")
+
+
+def hold_with(owner: Owner, item: Item, table: dict[int, tuple[weakref.ref[Owner], Item]]) -> None:
+    """The table has the item under the owner's id, for as long as the owner lives."""
+    table[id(owner)] = weakref.ref(owner, functools.partial(table.pop, id(owner))), item
 
 
 class Living(Generic[Item]):

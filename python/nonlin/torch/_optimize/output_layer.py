@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nonlin._interop.torch import private
-from nonlin.torch._optimize import heap, kernels
+from nonlin.torch._optimize import heap, kernels, wide
 from nonlin.torch._optimize.living import Living
 from nonlin.torch._optimize.logits import tensor
 from nonlin.torch._optimize.logits.product import Product, Uses
@@ -91,7 +91,7 @@ class OutputLayers:
             input.clone(memory_format=torch.contiguous_format),
             None if bias is None else bias.clone(),
         )
-        product = Product(x, weight, bias, _result_type(x), entry)
+        product = Product(x, weight, bias, wide.product_type(x), entry)
         product.expects_several, habit.latest = habit.latest.passes > 1, product.uses
         product.may_be_hidden = may_be_hidden
         if x.is_cpu:  # For the weight's gradient, and a loss's scratch or the weight's copy.
@@ -114,11 +114,6 @@ class OutputLayers:
             product.protect()
 
 
-def _result_type(x: Tensor) -> torch.dtype:
-    is_cast = torch.is_autocast_enabled(x.device.type) and x.dtype is not torch.float64
-    return torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
-
-
 def _why_not(x: Tensor, weight: Tensor, bias: Any) -> str | None:
     if not is_large(x, weight):
         return "they are smaller than the layer's weight; more tokens in a step would gain"
@@ -130,6 +125,6 @@ def _why_not(x: Tensor, weight: Tensor, bias: Any) -> str | None:
             kernels.refusal(x.device, x.dtype) or "nonlin's kernels cannot take the layer's tensors"
         )
     is_valid = x.shape[-1] == weight.shape[1] and (bias is None or bias.shape == weight.shape[:1])
-    if not is_valid or len({(t.device, _result_type(t)) for t in factors}) > 1:
+    if not is_valid or len({(t.device, wide.product_type(t)) for t in factors}) > 1:
         return "the layer's tensors do not fit one another"
     return None

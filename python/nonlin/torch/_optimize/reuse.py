@@ -59,11 +59,10 @@ def _is_large(function: Any, x: Tensor, *others: Tensor) -> bool:
     ):
         return False
     if function is functional.linear and others:
-        return (
-            bool(x.numel() * x.itemsize * others[0].shape[0] >= LEAST * x.shape[-1])
-            if x.ndim and others[0].ndim
-            else False
-        )
+        weight = others[0]
+        if not (x.ndim and weight.ndim):
+            return False
+        return bool(x.numel() * x.itemsize * weight.shape[0] >= LEAST * x.shape[-1])
     return bool(x.itemsize * max(map(Tensor.numel, (x, *others))) >= LEAST)
 
 

@@ -6,7 +6,6 @@ Memory that the code still has at the end, or that it could write to unnoticed, 
 """
 
 import contextvars
-import functools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -16,12 +15,13 @@ from torch import Tensor, UntypedStorage
 
 from nonlin._interop.torch import modes, private, storages
 from nonlin._interop.torch.preferred import Watch
-from nonlin.torch._optimize.living import Living
+from nonlin.torch._optimize.living import Living, hold_with
 
 #: The most calls that computing one result again may take.
 _MOST_CALLS = 6
 #: An operand that is so many times smaller than the result is simply copied.
 _SMALL = 16
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Saved:
@@ -95,7 +95,7 @@ class Keeper:
 
     def __init__(self) -> None:
         #: By the id of its storage, for each result whose memory is alive.
-        self.recipes: dict[int, tuple[Recipe, weakref.ref[UntypedStorage]]] = {}
+        self.recipes: dict[int, tuple[weakref.ref[UntypedStorage], Recipe]] = {}
         #: By the id of their storage, the results that their own node has saved.
         self._self_saved = Living[Saved]()
         #: The operands that recipes hold as they are.
@@ -107,13 +107,13 @@ class Keeper:
         if not self.recipes or type(tensor) is not Tensor:
             return None
         try:
-            found = self.recipes.get(id(tensor.untyped_storage()))
+            _, recipe = self.recipes.get(id(tensor.untyped_storage()), (None, None))
         except RuntimeError:  # It is sparse, or a transform's.
             return None
-        if not found or (tensor.is_leaf and not (is_taped or found[0].is_constant)):
+        if not recipe or (tensor.is_leaf and not (is_taped or recipe.is_constant)):
             return None
-        is_same = found[0].dtype is tensor.dtype and not tensor.is_neg()
-        return found[0] if is_same and found[0].is_current() else None
+        is_same = recipe.dtype is tensor.dtype and not tensor.is_neg()
+        return recipe if is_same and recipe.is_current() else None
 
     def has_source(self, tensor: Tensor) -> bool:
         """Whether a backward could have it without keeping more."""
@@ -182,8 +182,8 @@ class Keeper:
                 held.append(Saved(tensor.detach()))
                 self._sources.add(held[-1])
         storages.forget(storage)
-        recipe, key, alive = Recipe(name, result, compute, held), id(storage), self.recipes
-        alive[key] = recipe, weakref.ref(storage, functools.partial(alive.pop, key))
+        recipe = Recipe(name, result, compute, held)
+        hold_with(storage, recipe, self.recipes)
         self._made.append((weakref.ref(recipe), tally))
 
     def _is_self_saved(self, tensor: Tensor) -> bool:
@@ -203,12 +203,12 @@ class Keeper:
 
     def keep_all(self) -> None:
         """For when we stop seeing what the code does with the results that it has."""
-        for _, held in list(self.recipes.values()):
+        for held, _ in list(self.recipes.values()):
             if (storage := held()) is not None:
                 self._keep(storage)
 
     def _keep(self, storage: UntypedStorage) -> None:
-        recipe, _ = self.recipes.pop(id(storage), (None, None))
+        _, recipe = self.recipes.pop(id(storage), (None, None))
         if recipe:
             for saved in recipe.saves:
                 shape, strides, offset = saved.layout
@@ -231,6 +231,11 @@ def has_memory(value: object) -> bool:
         and tensor.layout is torch.strided
         and not (tensor.is_nested or private.is_wrapper(tensor))
     )
+
+
+def bits_of(tensor: Tensor) -> Tensor:
+    """A view of its floats as integers."""
+    return tensor.view(_INTEGERS[tensor.itemsize])
 
 
 def _has_storage(tensor: Any, storage: UntypedStorage) -> bool:

@@ -23,7 +23,7 @@ from nonlin.torch._optimize.saved import Keeper, Saved, has_memory
 _LEAST = 1 << 15
 _TAKEN = {
     *calls.CHEAP, *calls.KEEPING_RESULT, *kernels.MIRRORS, *wide.PRODUCTS,
-    *reuse.FUNCTIONS,    functional.dropout, functional.batch_norm,
+    *reuse.FUNCTIONS, functional.dropout, functional.batch_norm,
 }  # fmt: skip
 _SEEN_INSIDE = functional.multi_head_attention_forward
 
@@ -108,13 +108,12 @@ class Watcher(TorchFunctionMode):
 
     def _hand_out(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.formulas.steps.clear()
-        for tensor in (
-            calls.tensors_in((*args, *kwargs.values())) if function in calls.EXPOSING else ()
-        ):
-            if has_memory(tensor):
-                self.reuse.withdraw(tensor.untyped_storage())
-                self.keeper.expose(tensor.untyped_storage())
-                self.output_layers.expose(tensor.untyped_storage())
+        if function in calls.EXPOSING:
+            for tensor in filter(has_memory, calls.tensors_in((*args, *kwargs.values()))):
+                storage = tensor.untyped_storage()
+                self.reuse.withdraw(storage)
+                self.keeper.expose(storage)
+                self.output_layers.expose(storage)
         return function(*args, **kwargs)
 
     def _take(self, function: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:

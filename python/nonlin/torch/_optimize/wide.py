@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from nonlin._interop.torch import private
+from nonlin.torch._optimize.living import hold_with
 from nonlin.torch._optimize.saved import Saved, has_memory
 
 #: With fewer rows than this, widening the other factor takes longer than the product.
@@ -81,12 +82,18 @@ def _contracts(equation: object) -> bool:
     return any(c.isalpha() and c not in right and sum(c in t for t in terms) > 1 for c in left)
 
 
+def product_type(x: Tensor) -> torch.dtype:
+    """The type in which PyTorch would multiply it."""
+    device = x.device.type
+    is_cast = torch.is_autocast_enabled(device) and x.dtype in (torch.float32, *_NARROW)
+    return torch.get_autocast_dtype(device) if is_cast else x.dtype
+
+
 def slow_type(x: Tensor) -> torch.dtype | None:
-    """The type in which PyTorch would multiply it, if the CPU has no instructions for that."""
+    """That type, if the CPU has no instructions for it."""
     if not x.is_cpu:
         return None
-    is_cast = torch.is_autocast_enabled("cpu") and x.dtype in (torch.float32, *_NARROW)
-    dtype = torch.get_autocast_dtype("cpu") if is_cast else x.dtype
+    dtype = product_type(x)
     return dtype if dtype in _NARROW and not private.cpu_multiplies(dtype) else None
 
 
@@ -139,8 +146,8 @@ class _WideCopies:
         self, dtype: torch.dtype, attention_shape: torch.Size | None, casts: Casts
     ) -> None:
         self._dtype, self._attention_shape, self._casts = dtype, attention_shape, casts
-        #: By the id of a living copy's storage: its source, its strides, and what removes it.
-        self._sources: dict[int, tuple[Tensor, Any, object]] = {}
+        #: By the id of a living copy's storage: its source and its strides.
+        self._sources: dict[int, tuple[weakref.ref[Any], tuple[Tensor, Any]]] = {}
         hooks: Any = private.saved_tensor_hooks() or (Saved, Saved.unpack)
         self._pack, self._unpack = hooks
 
@@ -148,9 +155,7 @@ class _WideCopies:
         if not (isinstance(value, Tensor) and value.is_floating_point()):
             return value
         wide = (value := self.narrow(value)).float()
-        key = id(storage := wide.untyped_storage())
-        watch = weakref.ref(storage, functools.partial(self._sources.pop, key))
-        self._sources[key] = value, wide.stride(), watch
+        hold_with(wide.untyped_storage(), (value, wide.stride()), self._sources)
         return wide
 
     def narrow(self, tensor: Tensor) -> Tensor:
@@ -169,7 +174,7 @@ class _WideCopies:
 
     def pack(self, tensor: Tensor) -> tuple[Any, Any]:
         if found := self._sources.get(id(tensor.untyped_storage())):
-            source, strides, _ = found
+            _, (source, strides) = found
             if self._attention_shape is None and source.ndim > 2 and not source.is_contiguous():
                 source = source.detach().clone()  # As PyTorch does, so the model may overwrite it.
             return self._pack(source), (

@@ -13,8 +13,8 @@ from torch.nn import functional
 from nonlin._interop.torch import private
 from nonlin.torch._optimize import wide
 from nonlin.torch._optimize.report import Entry
+from nonlin.torch._optimize.saved import bits_of
 
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 #: By the id of a weight, its latest copy, which the products of several calls may share.
 _copies = weakref.WeakValueDictionary[int, Tensor]()
 
@@ -143,13 +143,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -
 
 def _have_same_bits(copy: Tensor, live: Tensor) -> bool:
     """A sharded model frees the whole weight."""
-    if (copy.dtype, copy.device) != (
-        live.dtype,
-        live.device,
-    ) or not live.untyped_storage().nbytes():
+    is_alike = (copy.dtype, copy.device) == (live.dtype, live.device)
+    if not (is_alike and live.untyped_storage().nbytes()):
         return False
-    integers = _INTEGERS[copy.element_size()]
-    return bool(torch.equal(copy.view(integers), live.view(integers)))
+    return bool(torch.equal(bits_of(copy), bits_of(live)))
 
 
 class ProductNode(torch.autograd.Function):
