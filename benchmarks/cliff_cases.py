@@ -15,7 +15,7 @@ import nonlin as nl
 import numpy as np
 from activation_peers import PEERS
 from cells import Job
-from layers import Shape
+from shapes import Shape
 
 
 @dataclass(frozen=True)

@@ -12,44 +12,34 @@ import transformer
 import transformer_peers
 from activation_peers import PEERS
 from cells import Cell, Job, race
-from layers import Shape, normal
+from layers import normal
 from peers import COMPILED
+from shapes import Shape, draw, with_rows
 from tables import CLEAR_LOSS
 
 NAMES = [*nl.ACTIVATIONS, *layers.NAMES, *transformer.NAMES]
-SEED = 0
 #: The range of the number of elements.
 SIZES = 1 << 16, 1 << 23
 #: For each layer and each number of threads. An activation has one.
 SHAPES = 4
 
 
-def _draw(rng: Any, count: int, *ranges: tuple[int, int]) -> list[Shape]:
-    """A Latin hypercube on a logarithmic scale, so that even a few draws cover each range."""
-    columns = (
-        low * (high / low) ** ((rng.permutation(count) + rng.random(count)) / count)
-        for low, high in ranges
-    )
-    return [tuple(map(round, drawn)) for drawn in zip(*columns, strict=True)]
-
-
-def _shapes(name: str, threads: int) -> list[Shape]:
+def _shapes(name: str, threads: int, seed: int) -> list[Shape]:
     if name in nl.ACTIVATIONS:
-        sizes = _draw(np.random.default_rng([SEED, threads]), len(nl.ACTIVATIONS), SIZES)
+        sizes = draw(np.random.default_rng([seed, threads]), len(nl.ACTIVATIONS), SIZES)
         return [sizes[NAMES.index(name)]]
-    rng = np.random.default_rng([SEED, threads, *name.encode()])
+    rng = np.random.default_rng([seed, threads, *name.encode()])
     if name == "bilinear":
-        return _draw(rng, SHAPES, (16, 1024), (16, 256), (16, 256), (2, 128))
+        return draw(rng, SHAPES, (16, 1024), (16, 256), (16, 256), (2, 128))
     rests: list[Shape]
     if name == "lrn":
-        rests = [(c, side, side) for c, side in _draw(rng, SHAPES, (16, 384), (7, 64))]
+        rests = [(c, side, side) for c, side in draw(rng, SHAPES, (16, 384), (7, 64))]
     elif name == "masked_softmax":
-        rests = [tokens * 2 for tokens in _draw(rng, SHAPES, (32, 512))]
+        rests = [tokens * 2 for tokens in draw(rng, SHAPES, (32, 512))]
     else:
         is_features = name.endswith(("gated", "norm"))
-        rests = _draw(rng, SHAPES, (64, 8192) if is_features else (8, 65536))
-    sizes = _draw(rng, SHAPES, SIZES)
-    return [(-(-n // math.prod(rest)), *rest) for (n,), rest in zip(sizes, rests, strict=True)]
+        rests = draw(rng, SHAPES, (64, 8192) if is_features else (8, 65536))
+    return with_rows(rng, rests, SIZES)
 
 
 def _jobs(name: str, shape: Shape, threads: int) -> Iterator[tuple[str, Job]]:
@@ -79,9 +69,9 @@ def _jobs(name: str, shape: Shape, threads: int) -> Iterator[tuple[str, Job]]:
         yield f"{name} {case.direction}", (case.ours, case.peers)
 
 
-def cells(names: list[str], threads: int, eager: bool = False) -> Iterator[Cell]:
+def cells(names: list[str], threads: int, eager: bool = False, seed: int = 0) -> Iterator[Cell]:
     for name in names:
-        for shape in _shapes(name, threads):
+        for shape in _shapes(name, threads, seed):
             size = 0 if name == "bilinear" else math.prod(shape)
             for table, (ours, peers) in _jobs(name, shape, threads):
                 if eager:

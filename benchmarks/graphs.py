@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from cells import Cell
 from layer_peers import jax_cross_entropy, jax_lrn
-from layers import Shape, normal
+from layers import normal
+from shapes import Shape
 from timing import OURS, Call, seconds_per_call
 from torch.nn import functional as F
 

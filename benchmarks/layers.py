@@ -8,9 +8,9 @@ import layer_peers
 import nonlin as nl
 import numpy as np
 from cells import Cell, Job, race
+from shapes import Shape
 from tables import NEARBY
 
-Shape = tuple[int, ...]
 #: The table, the row, the number of elements, and the job.
 Entry = tuple[str, str, int, Job]
 

@@ -23,6 +23,7 @@ SUITES = {
     "log_probs": "log_probs",
     "special": "special",
     "graphs": "graphs",
+    "autograd": "autograd",
     "drawn": "drawn",
     "torch": "torch_adapter",
     "compilers": "compilers",
@@ -40,6 +41,7 @@ FILTERS = {
     "sizes": ("activations", "paths", "transformer"),
     "match": ("cliffs",),
     "eager": ("drawn", "gpu", "models"),
+    "seed": ("autograd", "drawn"),
 }
 #: The suites that run with only one of the numbers of threads.
 THREADS = {
@@ -84,6 +86,7 @@ def main() -> None:
     parser.add_argument(
         "--eager", action="store_true", help="for drawn, gpu and models, leave torch.compile out"
     )
+    parser.add_argument("--seed", type=int, help="for autograd and drawn, draws other shapes")
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, nl.get_num_threads()}))
     parser.add_argument(
         "--publish", action="store_true", help="store the cells, and rewrite the tables"
@@ -119,8 +122,12 @@ def main() -> None:
             parser.error(f"no case of {suite} matches")
         found = list(results.of_cells(suite, cells))
         print(module.report(cells) if suite == "gpu" else tables.summary(found), flush=True)
+        if suite == "autograd":
+            print(f"\n{tables.autograd(found)}", flush=True)
         if options.publish:
             command = suite + " --eager" * (options.eager and suite in FILTERS["eager"])
+            if options.seed and suite in FILTERS["seed"]:
+                command += f" --seed {options.seed}"
             results.store(results.this_run(suite, command), found)
             tables.publish()
 

@@ -149,6 +149,29 @@ def steps(found: Results) -> str:
     )
 
 
+def autograd(found: Results) -> str:
+    """Softmax's backward alone is no whole step, and stays out of the mean."""
+
+    def entry(cells: list[Result]) -> str:
+        return f"{_mean(cells)} ({times(min(cell.ratio for cell in cells))})"
+
+    def name(r: Result) -> str:
+        function = r.table.removesuffix(", bfloat16")
+        text = f"`{function.removeprefix('inner_').removesuffix('_backward')}`"
+        text += "'s backward alone" * function.endswith("_backward")
+        return text + ", inner axis" * function.startswith("inner_")
+
+    def dtype(r: Result) -> str:
+        return "bfloat16" if r.table.endswith("bfloat16") else "float32"
+
+    steps = [r for r in found if "_backward" not in r.table]
+    alone = [r for r in found if "_backward" in r.table]
+    means = [r._replace(row="all of these") for r in steps]
+    named = ([r._replace(row=name(r)) for r in part] for part in (steps, alone))
+    cells = [*next(named), *means, *next(named)]
+    return _grid("against PyTorch: mean (worst cell)", cells, lambda r: r.row, dtype, entry)
+
+
 def _is_activation(result: Result) -> bool:
     return result.table.split()[0] in nl.ACTIVATIONS
 
@@ -253,6 +276,7 @@ TABLES: dict[str, tuple[Callable[[Results], str], str]] = {
     "special": (special, "special"),
     "special_in_short": (special_in_short, "special"),
     "steps": (steps, "graphs"),
+    "autograd": (autograd, "autograd"),
     "in_short": (in_short, "drawn"),
     "activations": (activations, "drawn"),
     "softmax": (partial(layers, "softmax|cross_entropy"), "drawn layers"),

@@ -19,7 +19,12 @@ _HOPELESS = 2
 
 
 def seconds_per_call(
-    calls: Mapping[str, Call], peers: list[str], threads: int, *, rough: bool = False
+    calls: Mapping[str, Call],
+    peers: list[str],
+    threads: int,
+    *,
+    rough: bool = False,
+    most_rounds: int = _MOST_ROUNDS,
 ) -> dict[str, float]:
     """The median over the rounds, each of which gives every contender one warmed-up burst.
 
@@ -28,7 +33,7 @@ def seconds_per_call(
     least = 1 if rough else _LEAST_ROUNDS
     bursts: dict[str, list[float]] = {name: [] for name in calls}
     running = dict(calls)
-    for finished in range(1, (_LEAST_ROUNDS if rough else _MOST_ROUNDS) + 1):
+    for finished in range(1, (_LEAST_ROUNDS if rough else most_rounds) + 1):
         for name, call in running.items():
             if threads > 1:
                 _wait_for_idle_workers()

@@ -1,4 +1,4 @@
-"""nonlin.torch against PyTorch's own functions, as a model meets them: through autograd."""
+"""LRN, the bilinear layer and models after `swap`, through autograd, against PyTorch's own."""
 
 import copy
 import sys
@@ -12,8 +12,6 @@ import torch
 from cells import Cell, race
 from timing import OURS, Call
 
-ACTIVATIONS = ("gelu", "silu", "mish", "softplus", "elu", "tanh")
-SIZE = 1 << 20
 LRN = [(32, 96, 55, 55), (8, 256, 27, 27)]
 BILINEAR = [(128, 20, 30, 40), (256, 128, 128, 64), (1024, 100, 100, 4), (64, 256, 256, 256)]
 MODELS = {
@@ -48,11 +46,6 @@ def _both_ways(
         return lambda: torch.autograd.grad(function(*leaves, **options), leaves, dy)[0].numpy()
 
     return _race(name, make_call, threads)
-
-
-def _activations(threads: int) -> Iterator[Timing]:
-    for name in ACTIVATIONS:
-        yield "activations", name, _both_ways(name, *_normal((SIZE,), (SIZE,)), threads=threads)
 
 
 def _layers(threads: int) -> Iterator[Timing]:
@@ -108,7 +101,6 @@ def _models(threads: int) -> Iterator[Timing]:
 
 
 _PARTS = {
-    "torch_activations": _activations,
     "torch_layers": _layers,
     "torch_models": _models,
 }
