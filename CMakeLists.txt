@@ -44,6 +44,9 @@ endif()
 
 add_library(nonlin_cpu STATIC
   cpp/core/graph.cpp
+  cpp/cpu/attention/backward.cpp
+  cpp/cpu/attention/forward.cpp
+  cpp/cpu/attention/key_bits.cpp
   cpp/cpu/bilinear.cpp
   cpp/cpu/bilinear_backward.cpp
   cpp/cpu/runtime/blas.cpp
@@ -97,9 +100,11 @@ function(nonlin_add_isa isa feature)
   string(TOUPPER ${isa} macro)
   add_library(nonlin_${isa} OBJECT
     $<$<NOT:$<STREQUAL:${isa},portable512>>:cpp/cpu/kernels/elementwise.cpp>
+    cpp/cpu/kernels/attention.cpp
     cpp/cpu/kernels/bilinear.cpp
     cpp/cpu/kernels/conversions.cpp
     cpp/cpu/kernels/lrn.cpp
+    cpp/cpu/kernels/panels.cpp
     cpp/cpu/kernels/products.cpp
     cpp/cpu/kernels/table.cpp
     cpp/cpu/kernels/transpose.cpp

@@ -15,7 +15,7 @@ class CudaBackend final : public Backend {
   }
 #define NL_QUEUE_CALL(method, Call, what) \
   void method(const Call& call) const override { cuda::method(queue(), call); }
-  NL_FOR_EACH_CALL(NL_QUEUE_CALL)
+  NL_FOR_EACH_GPU_CALL(NL_QUEUE_CALL)
 
  private:
   Queue queue() const { return {device_, stream_, allocator_.get()}; }

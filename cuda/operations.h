@@ -11,7 +11,7 @@ namespace nonlin::cuda {
 
 void elementwise(const Queue& queue, std::span<const Link> links);
 #define NL_DECLARE_OPERATION(method, Call, what) void method(const Queue& queue, const Call& call);
-NL_FOR_EACH_CALL(NL_DECLARE_OPERATION)
+NL_FOR_EACH_GPU_CALL(NL_DECLARE_OPERATION)
 
 /// Sets the ends that a clamp's passes from y need. The host runs the op's own struct for them,
 /// which gives the bits that the GPU does.

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "core/array_view.h"
+#include "core/attention.h"
 #include "core/elementwise.h"
 #include "core/layers.h"
 #include "core/link.h"
@@ -13,13 +14,18 @@
 
 // Every call but elementwise(): its method, its struct, and what a backend without it lacks.
 // clang-format off
-#define NL_FOR_EACH_CALL(X)                                     \
+#define NL_FOR_EACH_GPU_CALL(X)                                 \
   X(rows, RowCall, "functions over rows")                       \
   X(lrn, LrnCall, "LRN")                                        \
   X(bilinear, BilinearCall, "bilinear layer")                   \
   X(bilinear_backward, BilinearBackwardCall, "bilinear layer")  \
   X(copy, CopyCall, "copies")                                   \
   X(matmul, MatmulCall, "matrix products")
+#define NL_FOR_EACH_CALL(X)                                          \
+  NL_FOR_EACH_GPU_CALL(X)                                            \
+  X(attention, AttentionCall, "fused attention")                     \
+  X(attention_backward, AttentionBackwardCall, "fused attention")    \
+  X(pack_bits, PackBitsCall, "packing of bits")
 // clang-format on
 #define NL_OVERRIDE_CALL(method, Call, what) void method(const Call& call) const override;
 

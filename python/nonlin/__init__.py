@@ -11,6 +11,7 @@ from nonlin._device.backends import use_backend as use_backend
 from nonlin._interop.sparse.selected_rows import SelectedRows as SelectedRows
 from nonlin._ops.activations.activation import DECLARED as _DECLARED
 from nonlin._ops.activations.catalog import *  # noqa: F403
+from nonlin._ops.attention.attention import attention as attention
 from nonlin._ops.bilinear.bilinear import bilinear as bilinear
 from nonlin._ops.flush import flush_subnormals as flush_subnormals
 from nonlin._ops.losses.cross_entropy import cross_entropy as cross_entropy

@@ -14,6 +14,7 @@ _MOVED = {
     "_cross_entropy": ["_ops.losses.cross_entropy:CrossEntropy"],
     "_grad": ["_tensor.grad:grad"],
     "_gradients": [
+        "_ops.attention.attention:AttentionGradients",
         "_ops.losses.linear_cross_entropy:LinearCrossEntropyGradients",
         "_ops.losses.linear_log_probs:LinearLogProbsGradients",
         "_ops.norms.norms:LayerNormGradients",
@@ -25,6 +26,7 @@ _MOVED = {
     ],
     "_graph": ["_capture.graph:Stats"],
     "_lrn": ["_ops.norms.lrn:Lrn"],
+    "_attention": ["_ops.attention.attention:Attention"],
     "_ops.linear_cross_entropy": ["_ops.losses.linear_cross_entropy:LinearCrossEntropy"],
     "_ops.linear_log_probs": [
         "_ops.losses.linear_log_probs:LinearLogProbs",

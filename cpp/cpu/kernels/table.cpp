@@ -24,6 +24,10 @@ extern const cpu::ProductKernels<float> products_float32;
 extern const cpu::ProductKernels<double> products_float64;
 extern const cpu::TransposeKernels<float> transpose_float32;
 extern const cpu::TransposeKernels<double> transpose_float64;
+extern const cpu::PanelKernels<float> panels_float32;
+extern const cpu::PanelKernels<double> panels_float64;
+extern const cpu::AttentionKernels<float> attention_float32;
+extern const cpu::AttentionKernels<double> attention_float64;
 
 #define NL_DECLARE(name, Op) extern const cpu::RowKernels k##Op##Kernels;
 NL_FOR_EACH_ROW_OP(NL_DECLARE)
@@ -38,6 +42,8 @@ extern constinit const cpu::Kernels kernels = {
     .bilinear = {bilinear_float32, bilinear_float64},
     .products = {products_float32, products_float64},
     .transpose = {transpose_float32, transpose_float64},
+    .panels = {panels_float32, panels_float64},
+    .attention = {attention_float32, attention_float64},
 };
 
 }  // namespace nonlin::NL_ISA

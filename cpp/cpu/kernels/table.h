@@ -4,10 +4,12 @@
 // they call an inline function from outside NL_ISA, whose one copy could end up being theirs.
 #pragma once
 
+#include "cpu/kernels/attention.h"
 #include "cpu/kernels/bilinear.h"
 #include "cpu/kernels/conversions.h"
 #include "cpu/kernels/elementwise.h"
 #include "cpu/kernels/lrn.h"
+#include "cpu/kernels/panels.h"
 #include "cpu/kernels/products.h"
 #include "cpu/kernels/rows.h"
 #include "cpu/kernels/transpose.h"
@@ -38,6 +40,8 @@ struct Kernels {
   ForBothTypes<BilinearKernels> bilinear;
   ForBothTypes<ProductKernels> products;
   ForBothTypes<TransposeKernels> transpose;
+  ForBothTypes<PanelKernels> panels;
+  ForBothTypes<AttentionKernels> attention;
 };
 
 }  // namespace nonlin::cpu

@@ -15,7 +15,7 @@ from nonlin._ops.elementwise import Recipe
 from nonlin._ops.losses import row_chunks
 from nonlin._ops.losses.row_chunks import Chunk, even_slices
 from nonlin._ops.losses.row_scores import Score
-from nonlin._ops.losses.scratch_math import ADD, UNLESS_ZERO, ZERO, fill, unary, zeros
+from nonlin._ops.scratch_math import ADD, UNLESS_ZERO, ZERO, fill, unary, zeros
 
 
 class Budget(NamedTuple):

@@ -14,8 +14,8 @@ from nonlin._ops.losses import cross_entropy_ops
 from nonlin._ops.losses.cross_entropy_ops import Reduction
 from nonlin._ops.losses.output_layer import LAYER, Call, OutputLayer, as_values
 from nonlin._ops.losses.row_scores import CrossEntropy
-from nonlin._ops.losses.scratch_math import DIVIDE, UNLESS_ZERO, chain, fill, unary
 from nonlin._ops.op import OUT, Blocks, Gradient, Op, Values, given, refuse_gradient
+from nonlin._ops.scratch_math import DIVIDE, UNLESS_ZERO, chain, fill, unary
 
 
 @dataclass

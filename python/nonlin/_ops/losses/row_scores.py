@@ -10,7 +10,7 @@ from nonlin._core import Backend
 from nonlin._device.device import Device
 from nonlin._ops import rows
 from nonlin._ops.losses.row_chunks import Chunk
-from nonlin._ops.losses.scratch_math import (
+from nonlin._ops.scratch_math import (
     ADD,
     DIVIDE,
     SUBTRACT,

@@ -1,4 +1,4 @@
-"""Elementwise steps on the scratch arrays of a chunked loss, on any device."""
+"""Elementwise steps on the scratch arrays of an op that is composed of several calls."""
 
 from typing import Any
 

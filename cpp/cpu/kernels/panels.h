@@ -1,0 +1,52 @@
+// Small matrix products that stay in the caches, for a caller that works between them.
+//
+// The right factor is packed in panels: for each few columns, all its rows one after another.
+#pragma once
+
+#include <cstdint>
+
+namespace nonlin::cpu {
+
+/// So many rows of a product are held in registers.
+inline constexpr int kPanelRows = 6;
+/// A multiple of every instruction set's register.
+inline constexpr int64_t kDepthStep = 16;
+
+/// c = a b, or c += a b, for a c of m <= kPanelRows rows and n columns. An element's bits do not
+/// depend on m or n.
+template <class T>
+struct PanelProduct {
+  int64_t m, n, k;
+  /// Element (i, j) is at i * a_pitch + j * a_step.
+  const T* a;
+  int64_t a_pitch, a_step;
+  /// The first row to take of the first panel, and the way from one panel to the next.
+  const T* b;
+  int64_t panel_size;
+  T* c;
+  int64_t c_pitch;
+  bool add;
+};
+
+template <class T>
+struct Packing {
+  const T* from;
+  int64_t rows, columns, pitch;
+  T* to;
+  int64_t panel_size;
+};
+
+template <class T>
+struct PanelKernels {
+  /// A panel's columns. It divides kStep.
+  int64_t width;
+  /// Both pad the last register with zeros. The second fills rows up to a multiple of kDepthStep.
+  void (*pack)(const Packing<T>&);
+  void (*pack_transposed)(const Packing<T>&);
+  void (*multiply)(const PanelProduct<T>&);
+  /// to = factor from, and to += factor from. `from` may be `to`.
+  void (*scale)(T* to, const T* from, T factor, int64_t count);
+  void (*add_scaled)(T* to, const T* from, T factor, int64_t count);
+};
+
+}  // namespace nonlin::cpu

@@ -1,0 +1,202 @@
+"""Attention and its gradients, as ops."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, fields
+from typing import Any
+
+from nonlin._array.layouts import broadcast_view
+from nonlin._array.parameters import real_parameter
+from nonlin._array.shapes import broadcast_like
+from nonlin._array.types import FLOAT64, Array, compute_type
+from nonlin._device.device import Device
+from nonlin._device.outputs import checked_out
+from nonlin._ops import rows
+from nonlin._ops.attention import formula, fused
+from nonlin._ops.attention.problem import (
+    MASKS,
+    Problem,
+    default_scale,
+    heads_of,
+    keep_gain,
+    result_shape,
+)
+from nonlin._ops.dispatch import call
+from nonlin._ops.gradients import gradient_arrays
+from nonlin._ops.op import OUT, Gradient, Op, Values, refuse_gradient
+from nonlin._ops.scratch_math import ZERO, fill
+from nonlin._ops.signature import Shapes, Signature
+from nonlin._runtime.arguments import Flag, flag
+
+
+@dataclass
+class Attention(Op):
+    function: str
+    scale: float | None
+    causal: Flag
+    softcap: float | None
+    dropout: float
+    #: Whether a causal query i sees the keys j <= i, as PyTorch's does, whatever their numbers.
+    aligns_first: bool = False
+
+    def signature(self, shapes: Shapes) -> Signature:
+        """An array that is stretched along an axis has the next odd number there."""
+        rank = max(2, *(len(shapes[name]) for name in "qkv"))
+        *leading, heads, key_heads, queries, keys, features, value_features = range(
+            0, 2 * max(rank, 3) + 6, 2
+        )
+        is_grouped = any(heads_of(shapes[n]) not in (1, heads_of(shapes["q"])) for n in "kv")
+        of_keys = key_heads if is_grouped else heads
+        last = dict.fromkeys(shapes, (heads, queries, keys)) | {
+            "q": (heads, queries, features),
+            "k": (of_keys, keys, features),
+            "v": (of_keys, keys, value_features),
+            **dict.fromkeys(("dy", OUT), (heads, queries, value_features)),
+        }
+        whole = {name: (*leading, *axes)[-rank:] for name, axes in last.items()}
+        # Comparing a symbolic length would add a guard, and none is ever 1.
+        ones = {
+            name: {a: isinstance(n, int) and n == 1 for a, n in _aligned(whole[name], shape)}
+            for name, shape in shapes.items()
+        }
+        long = {axis for own in ones.values() for axis, is_one in own.items() if not is_one}
+        axes = {
+            name: tuple(a + (a in long and ones[name].get(a, False)) for a in whole[name])
+            for name in shapes
+        }
+        reduced = (
+            *(heads, key_heads) * is_grouped,
+            *(queries,) * bool(self.causal),
+            *(keys, features, value_features),
+        )
+        results = {
+            name: whole[OUT] if name == OUT else axes[name][rank - len(shapes[name]) :]
+            for name in self.results
+        }
+        like = {name: name for name in self.results if name != OUT}
+        fills_result = len(shapes["q"]) == rank and axes["q"] == whole["q"]
+        if OUT in results and fills_result and shapes["q"][-1:] == shapes["v"][-1:]:
+            like[OUT] = "q"
+        return Signature(shapes, axes, results, reduced, like, untyped=MASKS)
+
+    def for_batches(self, shapes: Shapes) -> Op:
+        return self
+
+    def _diagonal(self, queries: int, keys: int) -> int:
+        if not flag(self.function, "causal", self.causal):
+            return keys
+        return 0 if self.aligns_first else keys - queries
+
+    def _checked(self, device: Device, values: Values) -> Problem:
+        function = self.function
+        arrays, dtype = device.arrays(function, {n: v for n, v in values.items() if n not in MASKS})
+        for name in filter(values.__contains__, MASKS):
+            mask = arrays[name] = device.array(function, name, values[name])
+            if mask.dtype != bool and mask.size:  # An empty list has no type.
+                hint = ", and numbers to add as bias" * (name == "where")
+                raise TypeError(
+                    f"{function}: {name} has dtype {mask.dtype}; expected booleans{hint}"
+                )
+        shape, wide = result_shape(function, arrays), compute_type(dtype)
+        (queries, features), keys = arrays["q"].shape[-2:], arrays["k"].shape[-2]
+
+        scale = default_scale(features) if self.scale is None else self.scale
+        scale, cap = real_parameter(function, "scale", scale, wide), 0.0
+        if self.softcap is not None:
+            cap = real_parameter(function, "softcap", self.softcap, wide)
+            if cap <= 0:
+                raise ValueError(f"{function}: softcap is {self.softcap}; expected one above 0")
+        dropout = real_parameter(function, "dropout", self.dropout, FLOAT64)
+        if not 0 <= dropout <= 1:
+            raise ValueError(f"{function}: dropout is {self.dropout}; expected 0 to 1")
+        if dropout and "keep" not in values:
+            raise ValueError(
+                f"{function}: dropout is {self.dropout}, and there is no keep; expected the "
+                "booleans that you have drawn, such as rng.random(shape_of_scores) >= dropout"
+            )
+        diagonal = self._diagonal(queries, keys)
+        return Problem(arrays, shape, dtype, diagonal, scale, cap, keep_gain(dropout))
+
+
+def _aligned(axes: tuple[int, ...], shape: tuple[int, ...]) -> list[tuple[int, int]]:
+    return list(zip(reversed(axes), reversed(shape), strict=False))
+
+
+def _unaliased(device: Device, problem: Problem, out: Array) -> Problem:
+    arrays = {name: rows.unaliased_aux(device, a, out) for name, a in problem.arrays.items()}
+    return problem._replace(arrays=arrays)
+
+
+class Forward(Attention):
+    """Takes q, k and v, and perhaps bias, where and keep."""
+
+    stored_name = "attention.Forward"
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        problem, backend = self._checked(device, values), device.backend(self.function)
+        q, shape, dtype = problem.arrays["q"], problem.shape, problem.dtype
+        if OUT in outs:
+            y = checked_out(device, self.function, outs[OUT], shape, dtype)
+            problem = _unaliased(device, problem, y)
+        else:
+            y = device.empty_like(q, dtype) if q.shape == shape else device.empty(shape, dtype)
+        if problem.arrays["k"].shape[-2] == 0:
+            fill(device, y, ZERO, y)
+        elif y.size:
+            fused.forward(device, backend, problem, y)
+        return {OUT: y}
+
+    def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
+        refuse_gradient(self, need, *MASKS)
+        return values
+
+    def gradients(self, incoming: Values, saved: Values, need: Collection[str]) -> Values:
+        options = {field.name: getattr(self, field.name) for field in fields(Attention)}
+        options |= {"function": f"{self.function}.backward", "flush": ""}
+        return call(Backward(**options, need=tuple(need)), {**saved, "dy": incoming[OUT]}, {})
+
+
+@dataclass
+class Backward(Attention, Gradient):
+    """Takes the forward's values and dy."""
+
+    need: tuple[str, ...] = ()
+    stored_name = "attention.Backward"
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        return tuple(self.need)
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        problem, backend = self._checked(device, values), device.backend(self.function)
+        broadcast_like(self.function, "dy", problem.arrays["dy"], "the result", problem.shape)
+        like = {name: (problem.arrays[name], problem.dtype) for name in self.need}
+        results = gradient_arrays(device, self.function, like, outs)
+        for name in outs:
+            problem = _unaliased(device, problem, results[name])
+
+        keys, to_compute = problem.arrays["k"].shape[-2], {}
+        for name, result in results.items():
+            # What is added to all of a query's scores changes nothing.
+            is_idle = name == "bias" and result.shape[-1:] in ((), (1,))
+            if is_idle or keys * math.prod(problem.shape) == 0:
+                fill(device, result, ZERO, result)
+            elif result.size:
+                to_compute[name] = result
+        if to_compute:
+            dy = broadcast_view(problem.arrays["dy"], problem.shape)
+            fused.backward(device, backend, problem, dy, to_compute)
+        return results
+
+    def formula(self, xp: Any, values: Values) -> Values:
+        (queries, features), keys = values["q"].shape[-2:], values["k"].shape[-2]
+        found = formula.gradients(
+            xp,
+            self.function,
+            values,
+            self._diagonal(queries, keys),
+            default_scale(features) if self.scale is None else float(self.scale),
+            float(self.softcap or 0),
+            keep_gain(float(self.dropout)),
+        )
+        return {name: found[name] for name in self.need}
