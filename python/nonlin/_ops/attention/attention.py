@@ -8,7 +8,6 @@ from nonlin._ops.dispatch import apply
 from nonlin._ops.gradients import named_gradients
 from nonlin._ops.layer import Layer
 from nonlin._ops.op import given
-from nonlin._runtime.arguments import Flag
 
 
 class AttentionGradients(NamedTuple):
@@ -30,7 +29,7 @@ class Attention(Layer):
         v: Any,
         *,
         scale: float | None = None,
-        causal: Flag = False,
+        causal: bool = False,
         where: Any = None,
         bias: Any = None,
         softcap: float | None = None,
@@ -66,7 +65,7 @@ class Attention(Layer):
         v: Any,
         *,
         scale: float | None = None,
-        causal: Flag = False,
+        causal: bool = False,
         where: Any = None,
         bias: Any = None,
         softcap: float | None = None,

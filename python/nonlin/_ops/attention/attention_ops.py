@@ -26,14 +26,14 @@ from nonlin._ops.gradients import gradient_arrays
 from nonlin._ops.op import OUT, Gradient, Op, Values, refuse_gradient
 from nonlin._ops.scratch_math import ZERO, fill
 from nonlin._ops.signature import Shapes, Signature
-from nonlin._runtime.arguments import Flag, flag
+from nonlin._runtime.arguments import flag
 
 
 @dataclass
 class Attention(Op):
     function: str
     scale: float | None
-    causal: Flag
+    causal: bool
     softcap: float | None
     dropout: float
     #: Whether a causal query i sees the keys j <= i, as PyTorch's does, whatever their numbers.
