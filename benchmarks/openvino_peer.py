@@ -20,6 +20,18 @@ def _runtime() -> tuple[Any, Any]:
 
 
 def openvino_call(onnx_model: bytes, inputs: list[Any], threads: int) -> Call:
+    return _call(_runtime()[1].read_model(onnx_model), inputs, threads)
+
+
+def openvino_attention(inputs: list[Any], is_causal: bool, threads: int) -> Call:
+    """Its own operator, of q, k, v and perhaps a mask."""
+    openvino, operators = _runtime()[0], import_module("openvino.opset13")
+    parameters = [operators.parameter(array.shape, array.dtype.type) for array in inputs]
+    y = operators.scaled_dot_product_attention(*parameters, causal=is_causal)
+    return _call(openvino.Model([y], parameters), inputs, threads)
+
+
+def _call(graph: Any, inputs: list[Any], threads: int) -> Call:
     """Reads the inputs where they lie, and writes each result into the same memory."""
     openvino, core = _runtime()
     settings = {
@@ -30,7 +42,7 @@ def openvino_call(onnx_model: bytes, inputs: list[Any], threads: int) -> Call:
         "ENABLE_HYPER_THREADING": True,
         "ENABLE_CPU_PINNING": False,
     }
-    model = core.compile_model(core.read_model(onnx_model), "CPU", settings)
+    model = core.compile_model(graph, "CPU", settings)
     request = model.create_infer_request()
     for index, array in enumerate(inputs):
         request.set_input_tensor(index, openvino.Tensor(array, shared_memory=True))

@@ -24,6 +24,7 @@ _ORT_REFUSALS = (
     onnx_errors.Fail,
     RuntimeError,
 )
+_ONLY_FOR_ORT = ("SimplifiedLayerNormalization", "Attention")
 
 # Handing a call to another thread only adds latency when we wait for it at once.
 jax.config.update("jax_cpu_enable_async_dispatch", False)
@@ -87,20 +88,20 @@ def onnx_calls(node: OnnxNode, x: Any, threads: int) -> dict[str, Call]:
 
 
 def onnx_graph_calls(
-    body: str, threads: int, constants: dict[str, Any], **inputs: Any
+    body: str, threads: int, constants: dict[str, Any], opset: int = 21, **inputs: Any
 ) -> dict[str, Call]:
     """For float32 statements in ONNX's text format, of which the last gives y."""
     listed = (
-        f"{'bool' if a.dtype == bool else 'float'}{list(a.shape)} {n}" for n, a in inputs.items()
+        f"{a.dtype.name.replace('float32', 'float')}{list(a.shape)} {n}" for n, a in inputs.items()
     )
     model = parser.parse_model(
-        f'<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>'
+        f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1]>'
         f"graph ({', '.join(listed)}) => (float[] y) {{ {body} }}"
     )
     model.graph.initializer.extend(numpy_helper.from_array(a, n) for n, a in constants.items())
     data = bytes(model.SerializeToString())
     calls = {"ort": _ort_call(data, inputs, threads)}
-    if "SimplifiedLayerNormalization" not in body:  # Only ONNX Runtime has that.
+    if not any(operator in body for operator in _ONLY_FOR_ORT):
         calls["openvino"] = openvino_call(data, list(inputs.values()), threads)
     return calls
 

@@ -21,6 +21,7 @@ SUITES = {
     "models": "models",
     "loss": "fused_loss",
     "log_probs": "log_probs",
+    "attention": "attention",
     "special": "special",
     "graphs": "graphs",
     "autograd": "autograd",
@@ -41,7 +42,7 @@ FILTERS = {
     "sizes": ("activations", "paths", "transformer"),
     "match": ("cliffs",),
     "eager": ("drawn", "gpu", "models"),
-    "seed": ("autograd", "drawn"),
+    "seed": ("attention", "autograd", "drawn"),
 }
 #: The suites that run with only one of the numbers of threads.
 THREADS = {
@@ -86,7 +87,7 @@ def main() -> None:
     parser.add_argument(
         "--eager", action="store_true", help="for drawn, gpu and models, leave torch.compile out"
     )
-    parser.add_argument("--seed", type=int, help="for autograd and drawn, draws other shapes")
+    parser.add_argument("--seed", type=int, help="draws other shapes, for the suites that do")
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, nl.get_num_threads()}))
     parser.add_argument(
         "--publish", action="store_true", help="store the cells, and rewrite the tables"

@@ -172,6 +172,30 @@ def autograd(found: Results) -> str:
     return _grid("against PyTorch: mean (worst cell)", cells, lambda r: r.row, dtype, entry)
 
 
+def attention(found: Results) -> str:
+    """The "copy" of a cell is its products at the rate of a large one."""
+    rows = []
+    for case, group in _groups(found, lambda r: r.table.partition(",")[0]).items():
+        if case != "memory":
+            rows.append([case])
+            for job in _groups(group, lambda r: r.table).values():
+                cells, shares = _cells(job), [r.ratio for r in job if r.peer == COPY]
+                rows[-1] += (
+                    f"{_mean(cells)} ({times(min(cell.ratio for cell in cells))})",
+                    f"{min(shares):.0%} to {max(shares):.0%}",
+                )
+    return markdown_table(["mean (worst cell)", "forward", "rate", "with backward", "rate"], rows)
+
+
+def attention_memory(found: Results) -> str:
+    rows = (
+        [r.row, f"{r.mib:,.0f} MiB", f"{r.mib * r.mib_ratio:,.0f} MiB"]
+        for r in found
+        if r.table == "memory"
+    )
+    return markdown_table(["", "nonlin", "PyTorch"], rows)
+
+
 def _is_activation(result: Result) -> bool:
     return result.table.split()[0] in nl.ACTIVATIONS
 
@@ -273,6 +297,8 @@ TABLES: dict[str, tuple[Callable[[Results], str], str]] = {
     "models": (models, "models"),
     "loss": (loss, "loss"),
     "log_probs": (loss, "log_probs"),
+    "attention": (attention, "attention"),
+    "attention_memory": (attention_memory, "attention"),
     "special": (special, "special"),
     "special_in_short": (special_in_short, "special"),
     "steps": (steps, "graphs"),

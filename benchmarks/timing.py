@@ -24,7 +24,7 @@ def seconds_per_call(
     threads: int,
     *,
     rough: bool = False,
-    most_rounds: int = _MOST_ROUNDS,
+    most_rounds: int | None = None,
 ) -> dict[str, float]:
     """The median over the rounds, each of which gives every contender one warmed-up burst.
 
@@ -33,7 +33,7 @@ def seconds_per_call(
     least = 1 if rough else _LEAST_ROUNDS
     bursts: dict[str, list[float]] = {name: [] for name in calls}
     running = dict(calls)
-    for finished in range(1, (_LEAST_ROUNDS if rough else most_rounds) + 1):
+    for finished in range(1, (most_rounds or (_LEAST_ROUNDS if rough else _MOST_ROUNDS)) + 1):
         for name, call in running.items():
             if threads > 1:
                 _wait_for_idle_workers()

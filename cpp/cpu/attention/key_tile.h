@@ -45,10 +45,11 @@ class KeyTile {
                                      rows_ + keys.begin * pitch_, pitch_, scores + keys.begin,
                                      kScorePitch<T>, false});
     }
-    const int64_t width = problem_.panels.width;
+    // The exponential magnifies a score's error, and BLAS sums a small product in many lanes.
+    const int64_t width = problem_.panels.width, most_terms = problem_.queries <= 32 ? 16 : 128;
     problem_.panels.multiply({count, n, features_, rows, features_, 1,
                               panels_[0] + keys.begin / width * panel_size_, panel_size_,
-                              scores + keys.begin, kScorePitch<T>, false});
+                              scores + keys.begin, kScorePitch<T>, false, most_terms});
   }
 
   /// Adds the keys, weighted by each of `count` rows of scores, to as many packed sums.

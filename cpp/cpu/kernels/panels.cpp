@@ -120,12 +120,12 @@ __attribute__((noinline)) void multiply_rows(const PanelProduct<T>& given) {
 
 template <class T>
 void multiply(const PanelProduct<T>& all) {
-  // A longer sum would lose more than BLAS does, whose products are not rounded.
-  constexpr int64_t kMostTerms = kFastFma ? 256 : 16;
-  if (all.k <= kMostTerms) return multiply_rows(all);
+  // Shorter sums make up for products that are rounded.
+  const int64_t most = kFastFma ? all.most_terms : 8;
+  if (all.k <= most) return multiply_rows(all);
   PanelProduct<T> p = all;
-  for (int64_t first = 0; first < all.k; first += kMostTerms, p.add = true) {
-    p.k = all.k - first < kMostTerms ? all.k - first : kMostTerms;
+  for (int64_t first = 0; first < all.k; first += most, p.add = true) {
+    p.k = all.k - first < most ? all.k - first : most;
     p.a = all.a + first * all.a_step, p.b = all.b + first * kWidth<T>;
     multiply_rows(p);
   }

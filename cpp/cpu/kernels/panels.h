@@ -26,6 +26,8 @@ struct PanelProduct {
   T* c;
   int64_t c_pitch;
   bool add;
+  /// So many terms are summed in a register at a time. A longer sum would lose more than BLAS does.
+  int64_t most_terms = 256;
 };
 
 template <class T>

@@ -97,6 +97,8 @@ ENDLESS = [
     "nl.lrn.backward(1, np.ones((1 << 20, 32), np.float16), 1 << 21, axis=0)",
     "nl.bilinear(x, x, w)",
     "nl.bilinear.backward(1, x, x, w, need=['x2'])",
+    "nl.attention(*[np.broadcast_to(x[0, 0], (1 << 20, 8))] * 3)",
+    "nl.attention.backward(1, x[:1], *[np.broadcast_to(x[0], (1 << 32, 512))] * 2, need='q')",
     "nl.cross_entropy(np.broadcast_to(x[0, 0], (1 << 26, 1 << 14)), np.zeros(1 << 26, 'u1'))",
     "nl.capture(lambda a: kept.assign(nl.lrn(a, 1 << 23, axis=0).sum()))(np.ones(1 << 22))",
 ]

@@ -56,15 +56,26 @@ def _summed(terms, shape):
 
 def share_of_allowed(found, *arguments, **options):
     """For each array, its largest error over twice the plain formula's and 4 ULP of its largest."""
-    dtype = next(iter(found.values())).dtype.type
+    return shares_of_allowed([found], *arguments, **options)[0]
+
+
+def shares_of_allowed(several, dy, q, k, v, **options):
+    """One entry can decide the plain formula's error, which is then a matter of luck and of the
+    machine's BLAS. So it is the largest for three orders of the features."""
+    dtype = next(iter(several[0].values())).dtype.type
     wide = compute_type(dtype)
-    exact, usual = (plain(each, *arguments, **options) for each in (np.longdouble, wide))
-    shares = {}
-    for name, got in found.items():
+    exact, usual = plain(np.longdouble, dy, q, k, v, **options), []
+    for shift in (0, np.shape(q)[-1] // 3, np.shape(q)[-1] * 2 // 3):
+        found = plain(wide, dy, np.roll(q, shift, -1), np.roll(k, shift, -1), v, **options)
+        usual.append(found | {name: np.roll(found[name], -shift, -1) for name in "qk"})
+
+    def share(name, got):
         assert got.shape == exact[name].shape, name
         largest = abs(exact[name]).max(initial=0)
-        allowed = 2 * abs(usual[name] - exact[name]).max(initial=0) + 4 * ulp(largest, wide)
+        error = max(abs(each[name] - exact[name]).max(initial=0) for each in usual)
+        allowed = 2 * error + 4 * ulp(largest, wide)
         rounding = 0 if dtype is wide else ulp(exact[name], dtype) / 2
         errors = abs(got.astype(wide) - exact[name]) - rounding
-        shares[name] = float((errors / allowed).max(initial=0))
-    return shares
+        return float((errors / allowed).max(initial=0))
+
+    return [{name: share(name, got) for name, got in found.items()} for found in several]
