@@ -10,9 +10,12 @@ from nonlin._ops.op import Op, Values
 OfFormula = Callable[[Op, Values, Values, Collection[str]], Values]
 
 
-def saves(op: Op, values: Collection[str], need: Collection[str]) -> Collection[str]:
+def saves(
+    op: Op, values: Collection[str], need: Collection[str], residuals: Collection[str] = ()
+) -> Collection[str]:
     least = op.saves(values, need)  # This refuses what can have no gradient.
-    return values if op.by_formula else least
+    smaller = {name: other for name, other in op.stand_ins.items() if other in residuals}
+    return [smaller.get(name, name) for name in (values if op.by_formula else least)]
 
 
 def gradients(

@@ -60,6 +60,8 @@ class Op(_Settings, ABC):
     flushes_itself: ClassVar[bool] = False
     #: Whether it multiplies matrices as the arrays' library does, which no plan can record.
     uses_library_products: ClassVar[bool] = False
+    #: For a value, the smaller residual that every backward gets in its place, if there is one.
+    stand_ins: ClassVar[Mapping[str, str]] = {}
 
     def __init_subclass__(cls) -> None:
         _core.key_by_attributes(cls, ["__dict__"])

@@ -95,7 +95,7 @@ def _walk(last: Node, dy: Tensor, wanted: set[Node]) -> dict[Node, Tensor]:
             raise first_order_only(node.op)
         _core.flush_choice.set(bool(node.op.flush))
         saved = _saved_values(node)
-        residuals, node.residuals = {n: Tensor._of(a) for n, a in node.residuals.items()}, {}
+        residuals = {name: Tensor._of(array) for name, array in node.take_residuals().items()}
         if not residuals.keys() & need:
             parts = dict(node.op.gradients(incoming, saved | residuals, need))
         elif list(incoming) == [node.result]:

@@ -156,8 +156,18 @@ class Node:
         self.result = result
         #: For the op's first result, those of Op.with_residuals, until the first walk takes them.
         self.residuals = residuals or {}
+        if residuals and op and op.stand_ins:
+            self.saved = {
+                n: s for n, s in self.saved.items() if op.stand_ins.get(n) not in residuals
+            }
         #: Higher than its parents'.
         self.number = next(node_numbers)
+
+    def take_residuals(self) -> Mapping[str, Array]:
+        """Only those that stand in for a saved value stay for another walk."""
+        taken, lasting = self.residuals, self.op.stand_ins.values() if self.op else ()
+        self.residuals = {name: array for name, array in taken.items() if name in lasting}
+        return taken
 
 
 _core.key_by_attributes(Node, [])

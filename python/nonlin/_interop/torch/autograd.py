@@ -71,7 +71,7 @@ def recorded(op: Op, values: Values, compute: Callable[[Op], Values]) -> dict[st
     results = compute(op.with_residuals(need))
     places = {name: place for place, name in enumerate(results)}
     given = {name: place for place, name in enumerate(values, -len(values))}
-    to_save = {n: (places | given)[n] for n in derivatives.saves(op, values, need)}
+    to_save = {n: (places | given)[n] for n in derivatives.saves(op, values, need, results)}
     is_in_place = results[op.results[0]] is values.get("x")
     watched = {name: given[name] for name in op.prefers() if name in need and not is_in_place}
     copied = {
@@ -86,7 +86,7 @@ def recorded(op: Op, values: Values, compute: Callable[[Op], Values]) -> dict[st
         tuple(need),
         tuple(places[name] for name in op.results),
         is_in_place,
-        {name: place for name, place in places.items() if name not in op.results},
+        {name: place for name, place in places.items() if name not in (*op.results, *to_save)},
         {name: place for name, place in to_save.items() if name not in copied} | watched,
         watched,
         copied,

@@ -1,9 +1,9 @@
 """Attention and its gradients, as ops."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, ClassVar
 
 from nonlin._array.layouts import broadcast_view
 from nonlin._array.parameters import real_parameter
@@ -14,6 +14,7 @@ from nonlin._device.outputs import checked_out
 from nonlin._ops import rows
 from nonlin._ops.attention import formula, fused
 from nonlin._ops.attention.problem import (
+    KEEP_BITS,
     MASKS,
     Problem,
     default_scale,
@@ -27,6 +28,8 @@ from nonlin._ops.op import OUT, Gradient, Op, Values, refuse_gradient
 from nonlin._ops.scratch_math import ZERO, fill
 from nonlin._ops.signature import Shapes, Signature
 from nonlin._runtime.arguments import flag
+
+_UNTYPED = (*MASKS, KEEP_BITS)
 
 
 @dataclass
@@ -42,8 +45,8 @@ class Attention(Op):
     def signature(self, shapes: Shapes) -> Signature:
         """An array that is stretched along an axis has the next odd number there."""
         rank = max(2, *(len(shapes[name]) for name in "qkv"))
-        *leading, heads, key_heads, queries, keys, features, value_features = range(
-            0, 2 * max(rank, 3) + 6, 2
+        *leading, heads, key_heads, queries, keys, key_bytes, features, value_features = range(
+            0, 2 * max(rank, 3) + 8, 2
         )
         is_grouped = any(heads_of(shapes[n]) not in (1, heads_of(shapes["q"])) for n in "kv")
         of_keys = key_heads if is_grouped else heads
@@ -51,6 +54,7 @@ class Attention(Op):
             "q": (heads, queries, features),
             "k": (of_keys, keys, features),
             "v": (of_keys, keys, value_features),
+            KEEP_BITS: (heads, queries, key_bytes),
             **dict.fromkeys(("dy", OUT), (heads, queries, value_features)),
         }
         whole = {name: (*leading, *axes)[-rank:] for name, axes in last.items()}
@@ -67,7 +71,7 @@ class Attention(Op):
         reduced = (
             *(heads, key_heads) * is_grouped,
             *(queries,) * bool(self.causal),
-            *(keys, features, value_features),
+            *(keys, key_bytes, features, value_features),
         )
         results = {
             name: whole[OUT] if name == OUT else axes[name][rank - len(shapes[name]) :]
@@ -77,7 +81,7 @@ class Attention(Op):
         fills_result = len(shapes["q"]) == rank and axes["q"] == whole["q"]
         if OUT in results and fills_result and shapes["q"][-1:] == shapes["v"][-1:]:
             like[OUT] = "q"
-        return Signature(shapes, axes, results, reduced, like, untyped=MASKS)
+        return Signature(shapes, axes, results, reduced, like, untyped=_UNTYPED)
 
     def for_batches(self, shapes: Shapes) -> Op:
         return self
@@ -89,10 +93,11 @@ class Attention(Op):
 
     def _checked(self, device: Device, values: Values) -> Problem:
         function = self.function
-        arrays, dtype = device.arrays(function, {n: v for n, v in values.items() if n not in MASKS})
-        for name in filter(values.__contains__, MASKS):
+        typed = {name: value for name, value in values.items() if name not in _UNTYPED}
+        arrays, dtype = device.arrays(function, typed)
+        for name in filter(values.__contains__, _UNTYPED):
             mask = arrays[name] = device.array(function, name, values[name])
-            if mask.dtype != bool and mask.size:  # An empty list has no type.
+            if name in MASKS and mask.dtype != bool and mask.size:  # An empty list has no type.
                 hint = ", and numbers to add as bias" * (name == "where")
                 raise TypeError(
                     f"{function}: {name} has dtype {mask.dtype}; expected booleans{hint}"
@@ -109,7 +114,7 @@ class Attention(Op):
         dropout = real_parameter(function, "dropout", self.dropout, FLOAT64)
         if not 0 <= dropout <= 1:
             raise ValueError(f"{function}: dropout is {self.dropout}; expected 0 to 1")
-        if dropout and "keep" not in values:
+        if dropout and "keep" not in values and KEEP_BITS not in values:
             raise ValueError(
                 f"{function}: dropout is {self.dropout}, and there is no keep; expected the "
                 "booleans that you have drawn, such as rng.random(shape_of_scores) >= dropout"
@@ -131,6 +136,7 @@ class Forward(Attention):
     """Takes q, k and v, and perhaps bias, where and keep."""
 
     stored_name = "attention.Forward"
+    stand_ins: ClassVar[Mapping[str, str]] = {"keep": KEEP_BITS}
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         problem, backend = self._checked(device, values), device.backend(self.function)
@@ -140,11 +146,19 @@ class Forward(Attention):
             problem = _unaliased(device, problem, y)
         else:
             y = device.empty_like(q, dtype) if q.shape == shape else device.empty(shape, dtype)
+        residuals = self._residuals(device, problem)
         if problem.arrays["k"].shape[-2] == 0:
             fill(device, y, ZERO, y)
         elif y.size:
+            problem = problem._replace(arrays={**problem.arrays, **residuals})
             fused.forward(device, backend, problem, y)
-        return {OUT: y}
+        return {OUT: y, **residuals}
+
+    def _residuals(self, device: Device, problem: Problem) -> dict[str, Array]:
+        return {}
+
+    def with_residuals(self, need: Mapping[str, int]) -> Op:
+        return _WithKeepBits(**vars(self))
 
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
         refuse_gradient(self, need, *MASKS)
@@ -156,9 +170,22 @@ class Forward(Attention):
         return call(Backward(**options, need=tuple(need)), {**saved, "dy": incoming[OUT]}, {})
 
 
+class _WithKeepBits(Forward):
+    """Also gives `keep` as bits, on a CPU and if it differs from key to key."""
+
+    def _residuals(self, device: Device, problem: Problem) -> dict[str, Array]:
+        keep = problem.arrays.get("keep")
+        if device.name != "cpu" or keep is None or keep.size == 0:
+            return {}
+        distinct = keep[(*(slice(None if stride else 1) for stride in keep.strides), ...)]
+        if distinct.shape[-1:] in ((), (1,)):
+            return {}
+        return {KEEP_BITS: fused.packed(device, distinct)}
+
+
 @dataclass
 class Backward(Attention, Gradient):
-    """Takes the forward's values and dy."""
+    """Takes the forward's values and dy. The bits of `keep` may come in its place."""
 
     need: tuple[str, ...] = ()
     stored_name = "attention.Backward"

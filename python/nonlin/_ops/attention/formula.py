@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nonlin._ops.attention.problem import heads_of
+from nonlin._ops.attention.problem import KEEP_BITS, heads_of
 from nonlin._ops.broadcast_sums import summed_formula
 from nonlin._ops.dispatch import apply
 from nonlin._ops.op import Values
@@ -38,8 +38,13 @@ def gradients(
     softmax = softmax_ops.Forward(function, "plain", -1, coerce=False, safe=True)
     p = apply(softmax, {"x": z, "where": seen})
 
+    keep = values.get("keep")
+    if KEEP_BITS in values:
+        bits = xp.stack([values[KEEP_BITS] // 2**place % 2 for place in range(8)], -1)
+        keep = bits.reshape(*bits.shape[:-2], 8 * bits.shape[-2])[..., : shape[-1]]
+
     def dropped(terms: Any) -> Any:
-        return xp.where(values["keep"] != 0, gain * terms, 0) if "keep" in values else terms
+        return terms if keep is None else xp.where(keep != 0, gain * terms, 0)
 
     dp = dropped(dy @ xp.swapaxes(v, -1, -2))
     dz = p * (dp - xp.sum(p * dp, axis=-1, keepdims=True))

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from nonlin._array.types import Array, compute_type
 from nonlin._core import Backend, address_of
 from nonlin._device.device import Device
-from nonlin._ops.attention.problem import Problem
+from nonlin._ops.attention.problem import KEEP_BITS, Problem
 from nonlin._ops.scratch_math import ZERO, fill
 
 
@@ -31,6 +33,12 @@ def backward(
             backend.copy(sums[name], result)
 
 
+def packed(device: Device, booleans: Array) -> Array:
+    bits = device.empty((*booleans.shape[:-1], -(-booleans.shape[-1] // 8)), np.dtype(np.uint8))
+    device.own_backend.pack_bits(booleans, bits)
+    return bits
+
+
 def _can_be_added_to(array: Array, dtype: Any) -> bool:
     size = dtype.itemsize
     is_aligned = not any(step % size for step in (address_of(array), *array.strides))
@@ -43,8 +51,8 @@ def _layer(problem: Problem) -> tuple[Any, ...]:
     return (
         compute_type(problem.dtype).name,
         *map(arrays.get, ("q", "k", "v", "where", "bias")),
-        arrays.get("keep_bits", arrays.get("keep")),
-        "keep_bits" in arrays,
+        arrays.get(KEEP_BITS, arrays.get("keep")),
+        KEEP_BITS in arrays,
         problem.diagonal,
         problem.scale,
         problem.softcap,

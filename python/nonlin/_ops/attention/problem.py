@@ -10,6 +10,8 @@ from nonlin._array.shapes import Shape, check_broadcast
 from nonlin._array.types import Array, DType
 
 MASKS = ("where", "keep")
+#: What an autograd saves of `keep`: a byte for eight keys, the first in its lowest bit.
+KEEP_BITS = "keep_bits"
 
 
 class Problem(NamedTuple):
