@@ -8,7 +8,8 @@ import torch as _torch
 import nonlin as _nl
 from nonlin._interop.torch import adapter as _adapter  # noqa: F401  A saved graph needs its operator.
 from nonlin._ops.layer import Layer as _Layer
-from nonlin.torch import _functions, _layers, _modules, _swap
+from nonlin.torch import _attention, _functions, _layers, _modules, _swap
+from nonlin.torch._attention import *  # noqa: F403
 from nonlin.torch._functions import *  # noqa: F403
 from nonlin.torch._layers import *  # noqa: F403
 from nonlin.torch._modules import *  # noqa: F403
@@ -18,6 +19,7 @@ from nonlin.torch._swap import swap as swap
 from nonlin.torch._swap import unswap as unswap
 
 __all__ = ["optimize", "swap", "unswap"]
+__all__ += _attention.__all__
 __all__ += _functions.__all__
 __all__ += _layers.__all__
 __all__ += _modules.__all__
@@ -32,6 +34,7 @@ _stored.pin()
 _torch.compiler.allow_in_graph(
     [
         _functions._apply,
+        _attention.scaled_dot_product_attention,
         *_swap.FUNCTIONS,
         *(getattr(_functions, name) for name in _functions.__all__),
         *(getattr(_layers, name) for name in _layers.__all__),
