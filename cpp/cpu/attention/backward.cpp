@@ -43,7 +43,7 @@ class Backward {
   }
 
  private:
-  static constexpr int64_t kMostSegments = 16, kKeptBytes = 4 << 20;
+  static constexpr int64_t kMostSegments = 16, kKeptBytes = 6 << 20;
 
   /// What the first pass has found for a block and one tile.
   struct Weights {
@@ -171,15 +171,17 @@ class Backward {
              RunningSums<T>* sums) const {
     found.seen = w.scanner.scan(block.heads, block.rows, tile, found.masks.data());
     if (found.seen.end == 0) return;
-    w.keys.load(block.heads.k, tile.first, found.seen, true);
-    w.values.load(block.heads.v, tile.first, found.seen, true);
+    w.keys.load_for_dot(block.heads.k, tile.first, found.seen);
+    w.values.load_for_dot(block.heads.v, tile.first, found.seen);
     for (int64_t first = 0; first < block.rows.count; first += kPanelRows) {
       const int64_t count = std::min<int64_t>(kPanelRows, block.rows.count - first);
       const KeyRange keys = keys_of_all(&found.masks[first], count, w.keys.key_step());
       if (keys.is_empty()) continue;
       const ScoreRows<T> scores = rows_of(found, first, count, keys);
       T *maxima = &found.highest[first], added[kPanelRows], weighted[kPanelRows];
-      w.keys.dot(block.q[0] + first * p_.features, count, keys, scores.scores);
+      w.keys.dot(
+          block.q[0] + first * p_.features, count, keys, scores.scores,
+          block.heads.bias.template upcoming<T>(block.rows.first + first, tile.first + keys.begin));
       p_.kernels.score(scores, p_.softening, maxima);
       w.values.dot(block.dy[0] + first * p_.value_features, count, keys, scores.gradients);
       for (int64_t i = 0; i < count; ++i) {
@@ -210,9 +212,12 @@ class Backward {
     p_.panels.pack({block.dy[0], count, value_features, value_features, block.dy_panels[0], size});
   }
 
-  void add_gradients(Worker& w, const Block& block, Slice tile, const Weights& found, T* dq) const {
+  void add_gradients(Worker& w, const Block& block, Slice tile, Weights& found, T* dq) const {
     if (found.seen.end == 0) return;
-    if (dq_) w.keys.load(block.heads.k, tile.first, found.seen, false);
+    if (dq_) w.keys.load_for_combine(block.heads.k, tile.first, found.seen);
+    // The masks' pointers have not lasted since the first pass.
+    if (dq_ && w.keys.has_extremes())
+      w.scanner.scan(block.heads, block.rows, tile, found.masks.data());
     for (int64_t first = 0; first < block.rows.count; first += kPanelRows) {
       const int64_t count = std::min<int64_t>(kPanelRows, block.rows.count - first);
       Normalizing<T> normalizing[kPanelRows];
@@ -229,7 +234,8 @@ class Backward {
       p_.kernels.differentiate(scores, normalizing);
       const KeyRange keys = keys_of_all(scores.masks, count, w.keys.key_step());
       if (dq_ && !keys.is_empty()) {
-        w.keys.combine(scores.gradients, count, keys, dq + first * p_.features);
+        w.keys.combine(scores.gradients, {scores.masks, size_t(count)}, keys,
+                       dq + first * p_.features);
       }
     }
     if (dv_) add_to_keys(block, found, 0, block.dy_panels[0], p_.value_features, block.dv, tile);
@@ -253,7 +259,8 @@ class Backward {
       p_.panels.multiply({count, columns, end - begin,
                           found.arrays[array] + begin * kScorePitch<T> + key, 1, kScorePitch<T>,
                           panels + begin * width, block.rows.count * width,
-                          sums.row<T>(tile.first + key), sums.pitch<T>(), true});
+                          sums.row<T>(tile.first + key), sums.pitch<T>(), true,
+                          sums.upcoming<T>(tile.first + key)});
     }
   }
 

@@ -67,6 +67,7 @@ class Forward {
   void run_block(Team team, const Index& index, Slice rows) {
     Block& block = blocks_[team.slot];
     const Heads heads = p_.heads(index);
+    const Head y = y_[index];
     p_.read_scaled(heads.q, rows, p_.features, p_.unit, block.q[0]);
     const Slice tiles{0, p_.tiles_in_reach(rows)};
     const int64_t segments = std::max<int64_t>(tiles.pieces(segment_tiles_), 1);
@@ -77,18 +78,20 @@ class Forward {
       std::fill_n(sums, rows.count, RunningSums<T>());
       const Slice own = tiles.piece(segment, segment_tiles_);
       for (int64_t i = 0; i < own.count && !should_stop(); ++i) {
-        add_tile(workers_[thread], heads, rows, p_.tile(own.first + i), block.q[0], sums, totals);
+        add_tile(workers_[thread], heads, own.first + i + 1 == tiles.count ? y : Head(), rows,
+                 p_.tile(own.first + i), block.q[0], sums, totals);
       }
     });
-    if (!should_stop()) finish(block, segments, y_[index], rows);
+    if (!should_stop()) finish(block, segments, y, rows);
   }
 
-  void add_tile(Worker& w, const Heads& heads, Slice rows, Slice tile, const T* q,
+  /// `y` is only fetched, and may be absent.
+  void add_tile(Worker& w, const Heads& heads, const Head& y, Slice rows, Slice tile, const T* q,
                 RunningSums<T>* sums, T* totals) const {
     const SeenKeys seen = w.scanner.scan(heads, rows, tile, w.masks.data());
     if (seen.end == 0) return;
-    w.keys.load(heads.k, tile.first, seen, true);
-    w.values.load(heads.v, tile.first, seen, false);
+    w.keys.load_for_dot(heads.k, tile.first, seen);
+    w.values.load_for_combine(heads.v, tile.first, seen);
     const int64_t width = p_.value_features;
     for (int64_t first = 0; first < rows.count; first += kPanelRows) {
       const int64_t count = std::min<int64_t>(kPanelRows, rows.count - first);
@@ -96,7 +99,8 @@ class Forward {
       if (keys.is_empty()) continue;
       const ScoreRows<T> scores{count, &w.masks[first], w.scores[0], nullptr, nullptr, keys};
       T maxima[kPanelRows], added[kPanelRows];
-      w.keys.dot(q + first * p_.features, count, keys, scores.scores);
+      w.keys.dot(q + first * p_.features, count, keys, scores.scores,
+                 heads.bias.upcoming<T>(rows.first + first, tile.first + keys.begin));
       p_.kernels.score(scores, p_.softening, maxima);
       for (int64_t i = 0; i < count; ++i) {
         T* total = totals + (first + i) * width;
@@ -106,7 +110,8 @@ class Forward {
       }
       p_.kernels.weigh(scores, p_.softening, maxima, added);
       for (int64_t i = 0; i < count; ++i) sums[first + i].weights += added[i];
-      w.values.combine(scores.scores, count, keys, totals + first * width);
+      w.values.combine(scores.scores, {scores.masks, size_t(count)}, keys, totals + first * width,
+                       y.upcoming<T>(rows.first + first));
     }
   }
 

@@ -7,6 +7,7 @@
 #include "core/attention.h"
 #include "core/counts.h"
 #include "cpu/access/elements.h"
+#include "cpu/kernels/panels.h"
 
 namespace nonlin::cpu::attention {
 
@@ -42,6 +43,11 @@ struct Head {
   template <class T>
   int64_t pitch() const {
     return row_stride / int64_t(sizeof(T));
+  }
+
+  template <class T>
+  Upcoming<T> upcoming(int64_t first_row, int64_t column = 0) const {
+    return {has_plain_rows<T>() ? row<T>(first_row, column) : nullptr, pitch<T>()};
   }
 
   /// The buffers of these are packed.

@@ -37,10 +37,6 @@ class KeyBits {
   void operator&=(const KeyBits& other) {
     for (int i = 0; i < kWords; ++i) words_[i] &= other.words_[i];
   }
-  void operator|=(const KeyBits& other) {
-    for (int i = 0; i < kWords; ++i) words_[i] |= other.words_[i];
-  }
-  bool operator[](int key) const { return words_[key / 64] >> key % 64 & 1; }
   const uint8_t* bytes() const { return reinterpret_cast<const uint8_t*>(words_); }
 
   /// From the first bit that is set to the last.

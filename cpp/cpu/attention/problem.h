@@ -55,10 +55,10 @@ class Problem {
   const std::vector<int64_t> leading;
   /// The heads of queries for each head of keys, and all their rows.
   const int64_t group, rows = group * queries;
-  /// A tile's keys and values take a quarter of a small second-level cache.
+  /// A tile's keys and values take at most half of a small second-level cache.
   const int64_t tile_keys = std::clamp<int64_t>(
-      (128 << 10) / sizeof(T) / (features + value_features + 1) / kStep * kStep + kStep, kStep,
-      kMostTileKeys);
+      (256 << 10) / sizeof(T) / std::max<int64_t>(features + value_features, 1) / kStep * kStep,
+      kStep, kMostTileKeys);
   const int64_t tiles = ceil_div(keys, tile_keys);
 
   const PanelKernels<T>& panels = selected_kernels().panels.template of<T>();

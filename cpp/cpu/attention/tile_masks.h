@@ -7,11 +7,12 @@
 
 namespace nonlin::cpu::attention {
 
-/// The keys of a tile that any query of a block sees. The others may hold anything.
+/// What all the queries of a block see of a tile.
 struct SeenKeys {
-  KeyBits bits;
-  /// None is after the first `end`.
+  /// None sees a key after the first `end`.
   int end;
+  /// Whether one of those may be hidden from a query.
+  bool is_partial;
 };
 
 /// The smallest range with the keys of all these queries that begins at a multiple of `step`.
@@ -35,13 +36,12 @@ class TileMasks {
 
   /// Fills in the masks, whose pointers hold until the next scan.
   SeenKeys scan(const Heads& heads, Slice block, Slice tile, QueryMasks<T>* masks) {
-    SeenKeys seen{};
     // Rows that lie in one place are read once, as those of a mask of padding are.
     const char *last_where = nullptr, *last_bias = nullptr;
     KeyBits of_where, of_bias;
     const T* bias = nullptr;
     bool bias_hides = false;
-    int without_holes = 0;
+    const bool may_hide = heads.bias && is_worth_searching(heads.bias, block, tile);
     for (int64_t i = 0; i < block.count; ++i) {
       const int64_t row = block.first + i;
       QueryMasks<T>& own = masks[i] = {};
@@ -57,7 +57,7 @@ class TileMasks {
           heads.bias.copy_to(bias_[i], {row, 1}, tile);
           bias = bias_[i];
         }
-        bias_hides = problem_.kernels.hides_any(bias, tile.count);
+        bias_hides = may_hide && problem_.kernels.hides_any(bias, tile.count);
         if (bias_hides) of_bias = not_hidden(bias, tile.count);
       }
       own.bias = bias;
@@ -68,21 +68,27 @@ class TileMasks {
         own.keys = visible.range();
         own.keys.begin &= -int(kDepthStep);
         if (!visible.has_all(own.keys)) own.visible = visible.bytes();
-        seen.bits |= visible;
-      } else {
-        without_holes = std::max(without_holes, reach);
       }
       if (heads.keep && !own.keys.is_empty())
         own.kept = (bits_[2 * i + 1] = kept(heads, row, tile)).bytes();
     }
-    seen.bits |= KeyBits::first(without_holes);
-    seen.end = seen.bits.range().end;
-    return seen;
+    const int end = keys_of_all(masks, block.count, 1).end;
+    return {end, std::any_of(masks, masks + block.count, [&](const QueryMasks<T>& own) {
+              return own.keys.begin > 0 || own.keys.end < end || own.visible || own.bias;
+            })};
   }
 
  private:
   static bool is_new(const char*& last, const char* next) {
     return std::exchange(last, next) != next;
+  }
+
+  /// A search for -infinity waits for memory, and only saves work: the kernels heed it in any case.
+  bool is_worth_searching(const Head& bias, Slice block, Slice tile) const {
+    const auto hides = [&](int64_t row) {
+      return problem_.kernels.hides_any(bias.row<T>(row, tile.first), tile.count);
+    };
+    return !bias.has_plain_rows<T>() || hides(block.first) || hides(block.first + block.count - 1);
   }
 
   static KeyBits not_hidden(const T* bias, int64_t count) {

@@ -48,6 +48,12 @@ NL_INLINE void pad_with_zeros(T* row, KeyRange own, KeyRange padded) {
   for (int at = after; at < padded.end; at += R::size) R(0).store(row + at);
 }
 
+/// So that zeros before or after the terms change no bit.
+template <class R, class V>
+NL_INLINE void add_in_order(R& sum, V terms) {
+  terms.for_each_register([&](int, R part) NL_LAMBDA { sum = sum + part; });
+}
+
 template <class T>
 NL_INLINE T total(Register<T> x, auto combine) {
   return across_lanes(x, combine).r[0][0];
@@ -62,6 +68,18 @@ bool hides_any(const T* bias, int64_t count) {
                                         NL_LAMBDA { found = found | (part == -R::infinity); });
   });
   return any(found);
+}
+
+template <class T>
+bool are_finite(const T* first, int64_t rows, int64_t columns, int64_t pitch) {
+  using R = Register<T>;
+  R zeros = 0;
+  for (int64_t row = 0; row < rows; ++row) {
+    for_each_place<Vec<T>>(columns, [&](auto at) NL_LAMBDA {
+      zeros = zeros + across_registers(at.load(first + row * pitch) * 0, kAdd);
+    });
+  }
+  return !any(is_nan(zeros));
 }
 
 template <class T, bool kIsPlain>
@@ -81,8 +99,8 @@ NL_INLINE T score_row(QueryMasks<T> masks, Softening<T> soft, T* scores, T* tanh
         z = z * soft.rate;
       }
       if (masks.bias) {
-        z = z + at.load(masks.bias);
-        at.prefetch(masks.bias + kMostTileKeys);
+        V bias = at.load(masks.bias);
+        z = select(bias == kHidden, bias, z + bias);
       }
       if (masks.visible) z = where_bit<V>(masks.visible, at.offset, z, kHidden);
     }
@@ -148,12 +166,12 @@ NL_INLINE void weigh_rows(ScoreRows<T> s, Decay<T> decay, const T* maxima, T* su
     for_each_whole<T>(masks.keys, [&](auto at) NL_LAMBDA {
       using V = typename decltype(at)::Vector;
       V p = decay(at.load(scores) - highest);
-      sum = sum + across_registers(p, kAdd);
+      add_in_order(sum, p);
       if constexpr (kIsBackward) {
         V dp = select(p == 0, 0, at.load(gradients));
         if (masks.kept) dp = bits_and(dp, lanes_of_bits<V>(masks.kept, at.offset));
         at.store(gradients, dp);
-        weighted_sum = weighted_sum + across_registers(p * dp, kAdd);
+        add_in_order(weighted_sum, p * dp);
       }
       if (masks.kept) p = where_bit<V>(masks.kept, at.offset, p, kIsBackward ? -p : V(0));
       at.store(scores, p);
@@ -210,7 +228,8 @@ void differentiate(const ScoreRows<T>& given, const Normalizing<T>* normalizing)
 }
 
 template <class T>
-constexpr AttentionKernels<T> kKernels = {hides_any, score, weigh, weigh_gradients, differentiate};
+constexpr AttentionKernels<T> kKernels = {hides_any, are_finite,      score,
+                                          weigh,     weigh_gradients, differentiate};
 
 }  // namespace
 

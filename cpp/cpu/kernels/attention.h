@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 
 namespace nonlin::cpu {
 
@@ -22,9 +23,14 @@ template <class T>
 struct QueryMasks {
   /// It begins at a multiple of kDepthStep, and holds every key that the query sees.
   KeyRange keys;
-  /// A bit for each key. Without the first, it sees all of the range.
+  /// A bit for each key. Without the first, only the bias hides any of the range.
   const uint8_t *visible, *kept;
   const T* bias;
+
+  bool sees(int key) const {
+    return keys.begin <= key && key < keys.end && (!visible || visible[key / 8] >> key % 8 & 1) &&
+           !(bias && bias[key] == -std::numeric_limits<T>::infinity());
+  }
 };
 
 /// The rows of its arrays are kScorePitch apart, and are written in whole registers.
@@ -63,6 +69,7 @@ template <class T>
 struct AttentionKernels {
   /// Whether any is -infinity.
   bool (*hides_any)(const T* bias, int64_t count);
+  bool (*are_finite)(const T* first, int64_t rows, int64_t columns, int64_t pitch);
   /// Makes the scores, and gives each row's largest, which is at least the type's lowest number.
   void (*score)(const ScoreRows<T>&, const Softening<T>&, T* maxima);
   /// Makes the weights, and gives each row's sum. Those that are dropped then become 0.

@@ -18,6 +18,8 @@ constexpr int kRegisters = 2;
 template <class T>
 constexpr int kWidth = Vec<T, kRegisters>::size;
 
+constexpr int64_t kRowsAhead = 16;
+
 template <class V>
 NL_INLINE V product_sum(V a, V b, V c) {
   return kFastFma ? fma(a, b, c) : a * b + c;
@@ -32,6 +34,7 @@ void pack(const Packing<T>& given) {
     T* to = p.to + row * V::size;
     int64_t left = p.columns;
     for (; left >= V::size; left -= V::size, from += V::size, to += p.panel_size) {
+      Place<V, false>{kRowsAhead * p.pitch, 0}.prefetch(from);
       V::load(from).store(to);
     }
     if (left > 0) load_first<V>(from, left, 0).store(to);
@@ -67,7 +70,10 @@ NL_INLINE void pack_squares(Packing<T> p, std::integer_sequence<int, kIndex...> 
     };
     int64_t column = 0;
     for (; row + R::width <= p.rows && column + R::width <= p.columns; column += R::width) {
-      pack_square(column, [&](int i) NL_LAMBDA { return R::load(from + i * p.pitch + column); });
+      pack_square(column, [&](int i) NL_LAMBDA {
+        Place<R, false>{(i + kRowsAhead) * p.pitch, 0}.prefetch(from + column);
+        return R::load(from + i * p.pitch + column);
+      });
     }
     for (; column < p.columns; column += R::width) {
       pack_square(column, [&](int i) NL_LAMBDA {
@@ -87,6 +93,7 @@ template <class V, bool kRagged, class T, int... kRow>
 NL_INLINE void multiply_panel(const PanelProduct<T>& p, std::integer_sequence<int, kRow...>) {
   V sums[] = {(void(kRow), V(0))...};
   const T *a = p.a, *b = p.b;
+  if (p.upcoming.rows) (Place<V, false>{kRow * p.upcoming.pitch, 0}.prefetch(p.upcoming.rows), ...);
 #pragma GCC unroll 2
   for (const T* end = b + p.k * kWidth<T>; b != end; b += kWidth<T>, a += p.a_step) {
     V row = V::load(b);
@@ -114,6 +121,7 @@ __attribute__((noinline)) void multiply_rows(const PanelProduct<T>& given) {
   PanelProduct<T> p = given;
   for (; p.n >= kWidth<T>; p.n -= kWidth<T>, p.b += p.panel_size, p.c += kWidth<T>) {
     multiply_panel<Vec<T, kRegisters>, false>(p, kAll);
+    if (p.upcoming.rows) p.upcoming.rows += kWidth<T>;
   }
   if (p.n > 0) multiply_last_panel<kRegisters>(p, kAll);
 }

@@ -12,6 +12,14 @@ inline constexpr int kPanelRows = 6;
 /// A multiple of every instruction set's register.
 inline constexpr int64_t kDepthStep = 16;
 
+/// Rows like a product's own that are needed next, and are fetched while it computes. They may be
+/// null, and need not exist.
+template <class T>
+struct Upcoming {
+  const T* rows;
+  int64_t pitch;
+};
+
 /// c = a b, or c += a b, for a c of m <= kPanelRows rows and n columns. An element's bits do not
 /// depend on m or n.
 template <class T>
@@ -26,6 +34,7 @@ struct PanelProduct {
   T* c;
   int64_t c_pitch;
   bool add;
+  Upcoming<T> upcoming = {};
   /// So many terms are summed in a register at a time. A longer sum would lose more than BLAS does.
   int64_t most_terms = 256;
 };

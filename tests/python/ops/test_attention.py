@@ -90,7 +90,7 @@ def test_each_type(name, dtype):
 
 @pytest.mark.parametrize(
     ("queries", "keys", "features"),
-    [(1, 3000, 64), (4, 700, 33), (5, 257, 7), (400, 130, 16), (20, 64, 600), (7, 12000, 8)],
+    [(1, 3000, 64), (4, 700, 33), (5, 257, 7), (400, 130, 16), (20, 64, 600), (7, 16000, 8)],
 )
 @pytest.mark.parametrize("name", ["plain", "all"])
 def test_sizes_on_each_side_of_the_blocks(name, queries, keys, features):
@@ -147,12 +147,19 @@ def test_keys_that_no_query_sees_may_hold_anything(queries, hider, rest):
     assert not expected["v"][:, ~seen].any()
 
 
-def test_a_nan_stays_with_the_queries_that_see_it():
-    _, q, k, v = arguments(queries=300)
-    k[0, 270, 3] = np.nan
-    rows = np.isnan(nl.attention(q, k, v, causal=True))
-    assert rows[0, 270:].all()
-    assert rows.sum() == rows[0, 270:].size
+@pytest.mark.parametrize("spoiled", ["k", "v"])
+@pytest.mark.parametrize("name", ["causal", "window", "holes", "hiding bias"])
+def test_a_nan_reaches_only_the_queries_that_see_it(name, spoiled):
+    arrays, options = arguments(queries=300), every_option(300, 300)[name]
+    if "bias" in options:
+        options["bias"][:, [0, -1]] = 0
+    expected = results(*arrays, **options)
+    sees = nl.attention(*arrays[1:3], np.eye(300, dtype="f4"), **options)[..., 200] > 0
+    arrays[2 + (spoiled == "v")][:, 200, 3] = np.nan
+    found = results(*arrays, **options)
+    for each in "yq":
+        assert np.isnan(found[each][sees]).any(-1).all()
+        assert_same_bits(found[each][~sees], expected[each][~sees])
 
 
 def test_the_last_causal_query_sees_every_key():
@@ -261,7 +268,7 @@ def test_scratch_does_not_grow_with_the_keys():
     nl.set_num_threads(1)
     dy, q, k, v = arguments((1,), 200, 60000, 8)
     assert all_bytes(lambda: nl.attention(q, k, v, causal=True)) < 1 << 20
-    assert all_bytes(lambda: nl.attention.backward(dy, q, k, v, need=["q"])) < 6 << 20
+    assert all_bytes(lambda: nl.attention.backward(dy, q, k, v, need=["q"])) < 7 << 20
 
 
 @pytest.mark.parametrize("empty", ["heads", "queries", "keys", "features"])
