@@ -45,6 +45,7 @@ def test_a_plan_gives_the_results_of_the_long_way(place, name):
         lambda x, labels: nl.rms_norm.backward(x, x, x[0])[1],
         lambda x, labels: nl.cross_entropy.value_and_grad(x, labels)[1],
         lambda x, labels: nl.gelu.backward(2.0, x=x),
+        lambda x, labels: nl.attention.backward(*[x[:3, :4]] * 4, causal=True).k,
     ],
 )
 def test_the_usual_calls_get_a_plan(place, call):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
+from types import ModuleType
 from typing import Any, ClassVar
 
 from nonlin._array.layouts import broadcast_view
@@ -12,7 +13,7 @@ from nonlin._array.types import FLOAT64, Array, compute_type
 from nonlin._device.device import Device
 from nonlin._device.outputs import checked_out
 from nonlin._ops import rows
-from nonlin._ops.attention import formula, fused
+from nonlin._ops.attention import composed, formula, fused
 from nonlin._ops.attention.problem import (
     KEEP_BITS,
     MASKS,
@@ -127,6 +128,10 @@ def _aligned(axes: tuple[int, ...], shape: tuple[int, ...]) -> list[tuple[int, i
     return list(zip(reversed(axes), reversed(shape), strict=False))
 
 
+def _way(device: Device) -> ModuleType:
+    return fused if device.name == "cpu" else composed
+
+
 def _unaliased(device: Device, problem: Problem, out: Array) -> Problem:
     arrays = {name: rows.unaliased_aux(device, a, out) for name, a in problem.arrays.items()}
     return problem._replace(arrays=arrays)
@@ -151,7 +156,7 @@ class Forward(Attention):
             fill(device, y, ZERO, y)
         elif y.size:
             problem = problem._replace(arrays={**problem.arrays, **residuals})
-            fused.forward(device, backend, problem, y)
+            _way(device).forward(device, backend, problem, y)
         return {OUT: y, **residuals}
 
     def _residuals(self, device: Device, problem: Problem) -> dict[str, Array]:
@@ -206,13 +211,14 @@ class Backward(Attention, Gradient):
         for name, result in results.items():
             # What is added to all of a query's scores changes nothing.
             is_idle = name == "bias" and result.shape[-1:] in ((), (1,))
-            if is_idle or keys * math.prod(problem.shape) == 0:
-                fill(device, result, ZERO, result)
-            elif result.size:
+            if not is_idle and keys * math.prod(problem.shape) * result.size:
                 to_compute[name] = result
         if to_compute:
             dy = broadcast_view(problem.arrays["dy"], problem.shape)
-            fused.backward(device, backend, problem, dy, to_compute)
+            _way(device).backward(device, backend, problem, dy, to_compute)
+        for name, result in results.items():
+            if name not in to_compute:
+                fill(device, result, ZERO, result)
         return results
 
     def formula(self, xp: Any, values: Values) -> Values:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nonlin._array.boxes import even_slices
 from nonlin._array.layouts import broadcast_view
 from nonlin._array.types import FLOAT64, Array, DType, compute_type
 from nonlin._core import Pass
@@ -13,7 +14,7 @@ from nonlin._device.device import HOST, Device, Host
 from nonlin._ops import rows
 from nonlin._ops.elementwise import Recipe
 from nonlin._ops.losses import row_chunks
-from nonlin._ops.losses.row_chunks import Chunk, even_slices
+from nonlin._ops.losses.row_chunks import Chunk
 from nonlin._ops.losses.row_scores import Score
 from nonlin._ops.scratch_math import ADD, UNLESS_ZERO, ZERO, fill, unary, zeros
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from nonlin._array.boxes import boxes, even_slices
 from nonlin._array.shapes import Shape
 from nonlin._array.types import Array
 from nonlin._device.device import Device
@@ -39,37 +40,19 @@ class _Picked(Chunk):
 
 
 def all_rows(device: Device, shape: Shape, most: int) -> Iterator[Chunk]:
-    for index, lengths in _boxes(shape, most):
+    for index, lengths in boxes(shape, most):
         yield Chunk(device, (*index, ...), math.prod(lengths))
 
 
 def largest_count(shape: Shape, most: int) -> int:
     """Of the chunks of `all_rows`."""
-    return max((math.prod(lengths) for _, lengths in _boxes(shape, most)), default=1)
+    return max((math.prod(lengths) for _, lengths in boxes(shape, most)), default=1)
 
 
 def scored_rows(device: Device, labels: Any, ignore_index: int, most: int) -> Iterator[Chunk]:
     """For labels that the host can read."""
-    for index, _ in _boxes(labels.shape, _SEARCHED):
+    for index, _ in boxes(labels.shape, _SEARCHED):
         found = np.nonzero(labels[index] != ignore_index)
         for part in even_slices(len(found[0]), most):
             places = [along[part] + cut.start for along, cut in zip(found, index, strict=True)]
             yield _Picked(device, tuple(places), part.stop - part.start)
-
-
-def even_slices(length: int, most: int, step: int = 1) -> Iterator[slice]:
-    """A short last one would make a slow product. Each starts at a multiple of `step`."""
-    steps = -(-length // step)
-    count = -(-steps // max(most // step, 1))
-    for i in range(count):
-        yield slice(steps * i // count * step, min(steps * (i + 1) // count * step, length))
-
-
-def _boxes(shape: Shape, most: int) -> Iterator[tuple[tuple[slice, ...], Shape]]:
-    """The index and the shape of each."""
-    if not shape:
-        yield (), ()
-    elif inner := math.prod(shape[1:]):
-        for cut in even_slices(shape[0], most // inner):
-            for index, lengths in _boxes(shape[1:], most):
-                yield (cut, *index), (cut.stop - cut.start, *lengths)
