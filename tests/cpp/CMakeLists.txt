@@ -11,6 +11,7 @@ FetchContent_MakeAvailable(googletest)
 
 add_executable(nonlin_tests
   arithmetic_test.cpp
+  attention_test.cpp
   bilinear_test.cpp
   conversion_test.cpp
   elementwise_test.cpp
