@@ -62,6 +62,7 @@ def objects() -> dict[str, Any]:
             for name in ("gated", "layer_norm", "logaddexp", "prelu", "rms_norm", "xlogy")
         },
         "linear gradients": nl.linear_cross_entropy.backward(1.0, [[0.0]], [[1.0], [3.0]], [0]),
+        "attention gradients": nl.attention.backward(1.0, [[2.0]], [[3.0]], [[5.0]]),
         "stats": step.stats(),
         "error": nl.BackendError("no GPU"),
         "info": nl.info(),

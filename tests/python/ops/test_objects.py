@@ -13,6 +13,7 @@ from arrays import activation_of, assert_same_bits, every_activation, every_case
 LAYERS = ("softmax", "log_softmax", "softmax_passthrough", "cross_entropy", "lrn", "bilinear")
 LAYERS += ("gated", "prelu", "logaddexp", "xlogy", "sigmoid_cross_entropy")
 LAYERS += ("rms_norm", "layer_norm", "logsumexp", "linear_cross_entropy", "linear_log_probs")
+LAYERS += ("attention",)
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -20,7 +21,14 @@ def test_a_layer_is_documented_and_can_be_pickled(name):
     layer = getattr(nl, name)
     assert pickle.loads(pickle.dumps(layer)) is layer
     assert layer.__doc__.splitlines()[0] in pydoc.render_doc(layer)
-    assert next(iter(inspect.signature(layer).parameters)) in ("x", "x1", "a", "gate", "logits")
+    assert next(iter(inspect.signature(layer).parameters)) in (
+        "x",
+        "x1",
+        "a",
+        "gate",
+        "logits",
+        "q",
+    )
 
 
 def test_the_public_names():

@@ -47,6 +47,8 @@ def test_objects_come_back_whole(release):
     if "linear gradients" in loaded:
         fresh = nl.linear_cross_entropy.backward(1.0, [[0.0]], [[1.0], [3.0]], [0])
         assert (type(loaded["linear gradients"]), loaded["linear gradients"].x) == (type(fresh), 1)
+    if stored := loaded.get("attention gradients"):
+        assert (type(stored), stored.v) == (type(nl.attention.backward(1, [[1]], [[1]], [[1]])), 1)
     step(np.ones(1))
     assert type(loaded["stats"]) is type(step.stats())
     assert loaded["stats"]._asdict() == dict(ops=2, kernels=1, peak_bytes=0, unplanned_bytes=64)

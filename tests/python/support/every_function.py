@@ -16,6 +16,10 @@ CALLS = {
     ],
     "lrn": lambda x, labels, w: [nl.lrn(x, alpha=1), nl.lrn.backward(x, x, alpha=1)],
     "bilinear": lambda x, labels, w: [nl.bilinear(x, x, w), *nl.bilinear.backward(1, x, x, w)[:3]],
+    "attention": lambda x, labels, w: [
+        nl.attention(w, x, x, causal=True),
+        *nl.attention.backward(w, w, w, w, bias=w, softcap=2),
+    ],
     "scale": lambda x, labels, w: [nl.softmax(x, scale=-2), nl.softmax.backward(x, y=x, scale=3)],
     "norms": lambda x, labels, w: [nl.rms_norm(x), *nl.layer_norm.backward(x, x, x, x, axis=None)],
     "logsumexp": lambda x, labels, w: [

@@ -60,6 +60,14 @@ def _log_probs_backward(dy, x, weight):
     return nl.linear_log_probs.backward(incoming, x, weight, _beside(x, LABELS), scale=2)
 
 
+def _attention(method, **options):
+    def call(bias, *arrays):
+        where, keep = _beside(bias, KEPT), _beside(bias, [KEPT, [False, True, True]])
+        return method(*arrays, bias=bias, where=where, keep=keep, dropout=0.25, **options)
+
+    return call
+
+
 def _listed(function):
     def call(*arrays):
         results = function(*arrays)
@@ -119,6 +127,15 @@ CALLS = {
             LAYER,
         ),
         "bilinear.backward": (nl.bilinear.backward, [(4,), *LAYER]),
+        "attention": (lambda x: nl.attention(x, x, x, causal=True), [(3, 2)]),
+        "attention, grouped": (
+            _attention(nl.attention, softcap=3),
+            [(4, 1, 3), (4, 2, 2), (2, 1, 3, 2), (2, 3, 1)],
+        ),
+        "attention.backward": (
+            _attention(nl.attention.backward, scale=0.5),
+            [(1, 2, 3), (2,), (2, 2, 2), (1, 3, 2), (2, 3, 2)],
+        ),
         "masked softmax": (lambda x: nl.softmax(x, scale=-2, where=_beside(x, KEPT)), [(2, 3)]),
         "masked backward": (
             lambda dy, y: nl.log_softmax.backward(dy, y=y, scale=3, where=_beside(y, KEPT)),

@@ -95,5 +95,7 @@ attention = Attention(
     array([[3.],
            [4.],
            [6.]])
+    >>> nl.attention.backward(1.0, q, q, v, where=[True, False, True]).v.T
+    array([[1.5, 0. , 1.5]])
     """,
 )

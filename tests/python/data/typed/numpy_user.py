@@ -82,6 +82,10 @@ assert_type(nl.bilinear(x, x, weight, nl.Tensor(np.ones(4)), activation="tanh"),
 assert_type(nl.bilinear.backward(1.0, x, x, weight).weight, Array | Any)
 assert_type(nl.bilinear.backward(1.0, t, x, weight, need=["x1"])[0], nl.Tensor | Any)
 
+assert_type(nl.attention(x, x, x, causal=True, softcap=30, where=True), Array)
+assert_type(nl.attention(x, x, x, bias=nl.Tensor(np.zeros(1))), nl.Tensor)
+assert_type(nl.attention.backward(1.0, x, t, x, need=["k"]).k, nl.Tensor | Any)
+
 # As values.
 assert_type(nl.ACTIVATIONS["elu"](t, 2), nl.Tensor)
 assert_type(nl.ACTIVATIONS["elu"].with_params(alpha=2).backward(x, x=x), Array)
@@ -134,6 +138,7 @@ MISTAKES: list[Callable[[], object]] = [
     lambda: nl.cross_entropy(x, labels, reduction="max"),  # type: ignore[call-overload]
     lambda: nl.lrn(x, 2.5),  # type: ignore[call-overload]
     lambda: nl.bilinear.backward(1.0, x, x, weight).dx,  # type: ignore[attr-defined]
+    lambda: nl.attention(x, x, x, is_causal=True),  # type: ignore[call-overload]
     lambda: nl.gelu(t).flags,  # type: ignore[attr-defined]
     lambda: nl.info()["cores"],  # type: ignore[typeddict-item]
     lambda: nl.geloo,  # type: ignore[attr-defined]

@@ -12,6 +12,7 @@ import numpy as np
 import references
 from accuracy import wide
 from arithmetic import Wide
+from plain_attention import plain
 from records import RECORDS
 
 from bounds.draws import GRID
@@ -347,6 +348,39 @@ def _bilinear(draw):
     return given, {"__call__": {"y": Right(y, size)}, "backward": gradients}
 
 
+def _attention(draw):
+    queries, keys, features = draw.random.sample(draw.shape(3), 3)
+    widths = [features, draw.pick(features, min(features, 3), min(features, 17) + 1)]
+    draw.random.shuffle(widths)
+    leading = draw.pick((), (), (1,), (2,), (4,), (2, 1), (2, 2)) if draw.length < 5000 else ()
+    shared = (*draw.broadcast(leading[:-1]), draw.pick(1, min(leading[-1], 2))) if leading else ()
+    scores = (*leading, queries, keys)
+    given = {
+        "q": draw.numbers((*leading, queries, widths[0])),
+        "k": draw.numbers((*shared, keys, widths[0]), scale=0.25),
+        "v": draw.numbers((*shared, keys, widths[1])),
+        "dy": draw.numbers(draw.broadcast((*leading, queries, widths[1]))),
+    } | draw.options(
+        scale=(-0.5 / math.sqrt(widths[0] + 1),),
+        causal=(True,),
+        where=lambda: draw.mask(scores),
+        bias=lambda: draw.numbers(draw.broadcast(scores)),
+        softcap=(3.0,),
+        keep=lambda: draw.mask(scores),
+    )
+    if "bias" in given and draw.chance(0.3):
+        given["bias"][given["bias"] < -2] = -np.inf
+    given |= draw.options(dropout=(0.25,)) if "keep" in given else {}
+    found = plain(np.float64, **given)
+    # The scores, their gradients and the sums over the queries each have an error of their own.
+    size = 4 + math.sqrt(widths[0]) / 4
+    term = size * (4 + _size_of_sum(4, widths[1]))
+    sizes = dict.fromkeys(("q", "k", "bias"), term) | {"v": size}
+    rows = 1 + math.sqrt(math.prod(scores[:-1]))
+    gradients = {name: Right(found.get(name, 0), rows * sizes[name]) for name in (*"qkv", "bias")}
+    return given, {"__call__": {"y": Right(found["y"], size)}, "backward": gradients}
+
+
 def _two_arrays(draw, names, formulas, low=-4):
     """`formulas` gives the value and the two partials. The second array lies above `low`."""
     shape = draw.shape()
@@ -392,6 +426,7 @@ def _xlogy(x, y):
 
 
 LAYERS = {
+    "attention": _attention,
     "bilinear": _bilinear,
     "cross_entropy": _cross_entropy,
     "gated": _gated,
@@ -411,4 +446,4 @@ LAYERS = {
 }
 
 #: These never write past the caches, so the long case for that would only take time.
-NEVER_STREAM = "bilinear", "linear_cross_entropy", "linear_log_probs", "lrn"
+NEVER_STREAM = "attention", "bilinear", "linear_cross_entropy", "linear_log_probs", "lrn"
