@@ -28,6 +28,7 @@ SUITES = {
     "drawn": "drawn",
     "torch": "torch_adapter",
     "compilers": "compilers",
+    "transforms": "transforms",
     "small": "small_calls",
     "layers": "layers",
     "transformer": "transformer",
@@ -47,6 +48,7 @@ FILTERS = {
 #: The suites that run with only one of the numbers of threads.
 THREADS = {
     "cliffs": slice(1),
+    "transforms": slice(1),
     **dict.fromkeys(("finetuning", "kept", "gpu", "loss", "log_probs", "models"), slice(-1, None)),
 }
 #: ONNX Runtime has no such setting.

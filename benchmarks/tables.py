@@ -278,6 +278,15 @@ def every_cell(found: Results) -> str:
     return "\n\n".join(_grid(name, cells, lambda r: r.row) for name, cells in tables)
 
 
+def transforms(found: Results) -> str:
+    def grid(library: str, cells: Results) -> str:
+        return _grid(library, cells, lambda r: r.row, lambda r: r.table.rpartition(", ")[2])
+
+    most = [r for r in found if r.threads == found[-1].threads]
+    tables = _groups(most, lambda r: f"{r.table.partition(', ')[0]}, {threads_label(r.threads)}")
+    return "\n\n".join(grid(*table) for table in tables.items())
+
+
 def scaling(found: Results) -> str:
     rows = (
         [name, *(f"{r.ratio:.1f}×" for r in group), f"{group[0].mib_ratio:.1f}×"]
@@ -316,6 +325,7 @@ TABLES: dict[str, tuple[Callable[[Results], str], str]] = {
     "small": (every_cell, "small"),
     "torch": (every_cell, "torch"),
     "compilers": (every_cell, "compilers"),
+    "transforms": (transforms, "transforms"),
     "scaling": (scaling, "scaling"),
 }
 

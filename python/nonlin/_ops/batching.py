@@ -1,36 +1,197 @@
 """Many calls of an op as one, for another library's vmap."""
 
-from collections.abc import Collection
+import sys
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-from nonlin._ops.op import Op, Values
+from nonlin._array.shapes import Shape
+from nonlin._array.snapshots import with_own_fields
+from nonlin._array.types import Array
+from nonlin._device.device import Device, Host
+from nonlin._device.recording import Recording
+from nonlin._ops import dispatch
+from nonlin._ops.op import OUT, Op, Underived, Values
+from nonlin._ops.plans import keep_unplanned
+from nonlin._ops.signature import Axes, Shapes, Signature, shapes_of
 
 
-def as_one_call(
-    xp: Any, op: Op, values: Values, mapped: Collection[str]
-) -> tuple[Op, Values] | None:
-    """The values in `mapped` have the batch as their first axis, and so will every result.
+def batched(
+    library: str,
+    op: Op,
+    values: Values,
+    mapped: Collection[str],
+    call: Callable[[Op, Values], Values],
+    broadcast_to: Callable[[Any, Shape], Any],
+) -> list[Any]:
+    """The op's results, from one `call`. They and the values in `mapped` start with the batch."""
+    size = values[next(iter(mapped))].shape[0]
+    each = {name: shape[name in mapped :] for name, shape in shapes_of(values).items()}
+    signature = op.signature(each)
+    numbers = [name for name, value in values.items() if not hasattr(value, "shape")]
+    if not (together := _as_one_call(op, signature, mapped, numbers, size)):
+        ranks = {name: len(each[name]) for name in mapped}
+        results = call(
+            Looped(op.function, with_own_fields(op), ranks, library, flush=op.flush), values
+        )
+        return [results[name] for name in op.results]
 
-    None if the calls have to be made one by one, as when each has a weight or a sum of its own.
-    """
-    shapes = {name: tuple(getattr(value, "shape", ())) for name, value in values.items()}
-    size = shapes[next(iter(mapped))][0]
-    each = {name: shape[name in mapped :] for name, shape in shapes.items()}
-    ranks = op.signature(each).ranks
-    if any(name in mapped for name in op.shared) or not (whole := op.for_batches(each)):
+    whole, shapes = together
+    expanded = {
+        name: values[name].reshape(shape) if name in mapped else broadcast_to(values[name], shape)
+        for name, shape in shapes.items()
+        if name not in mapped or len(shape) > 1 + len(each[name])
+    }
+    results = dict(call(whole, {**values, **expanded}))
+    for name, like in signature.like.items():
+        if len(shapes.get(like, ())) > 1 + len(each[like]):
+            results[name] = results[name].reshape(size, *each[like])
+    return [results[name] for name in op.results]
+
+
+def _as_one_call(
+    op: Op, signature: Signature, mapped: Collection[str], numbers: Collection[str], size: int
+) -> tuple[Op, Shapes] | None:
+    """An op that takes the whole batch, and the shapes of the values that it needs batched."""
+    each = signature.shapes
+    # A gradient has its value's shape, so that value needs the batch as well.
+    varied = {*mapped, *signature.like.values()}
+    is_ensemble = not varied.isdisjoint(op.shared)
+    if not (whole := op.for_ensembles(each) if is_ensemble else op.for_batches(each)):
         return None
 
-    batched = {}
-    for name, value in values.items():
-        if name not in op.shared and hasattr(value, "shape"):
-            # A value that broadcasts gets all its axes, or the batch would meet another axis.
-            shape = (1,) * (ranks[name] - len(each[name])) + each[name]
-            batched[name] = xp.broadcast_to(
-                value.reshape(size if name in mapped else 1, *shape), (size, *shape)
-            )
-    signature = whole.signature(shapes | {name: tuple(a.shape) for name, a in batched.items()})
-    of_arguments = (signature.arguments[name] for name in batched)
+    unchanged = {*signature.broadcast, *(() if is_ensemble else op.shared)} - varied
+    # A value that broadcasts gets all its axes, or the batch would meet another axis.
+    shapes = {
+        name: (size, *(1,) * (signature.ranks[name] - len(shape)), *shape)
+        for name, shape in each.items()
+        if name not in unchanged and name not in numbers
+    }
+    signature = whole.signature({**each, **shapes})
+    if not set(signature.like.values()).isdisjoint(numbers):
+        return None
+    of_arguments = (signature.arguments[name] for name in shapes)
     firsts = {axes[:1] for axes in (*signature.results.values(), *of_arguments)}
     if len(firsts) > 1 or not (first := firsts.pop()) or first[0] in signature.reduced:
         return None
-    return whole, {**values, **batched}
+    return whole, shapes
+
+
+def _of_the_op(member: str) -> Any:
+    return property(lambda looped: getattr(looped.op, member))
+
+
+@dataclass
+class Looped(Op):
+    """One call of `op` for each entry of a batch, where no kernel takes them together.
+
+    Its library sees a single call, and so has one step to run, to differentiate and to shard.
+    """
+
+    function: str
+    op: Op
+    #: The values that start with the batch, and the rank of an entry of each.
+    ranks: Mapping[str, int]
+    #: The module whose `vmap` batches the op's derivatives.
+    library: str
+    stored_name = "batching.Looped"
+    flushes_itself = True
+    results = _of_the_op("results")
+    by_formula = _of_the_op("by_formula")
+    third_order_in = _of_the_op("third_order_in")
+    uses_library_products = _of_the_op("uses_library_products")
+
+    def signature(self, shapes: Shapes) -> Signature:
+        own = self.op.signature({n: shape[n in self.ranks :] for n, shape in shapes.items()})
+        every = {axis for axes in (*own.arguments.values(), *own.results.values()) for axis in axes}
+        # An entry's blocks that do not simply add up would have to be combined for each entry.
+        adds_up = type(self.op).in_blocks is Op.in_blocks
+
+        def moved(axes: Axes, has_batch: bool = False) -> Axes:
+            return (0,) * has_batch + tuple(axis + 1 for axis in axes)
+
+        return replace(
+            own,
+            shapes=shapes,
+            arguments={n: moved(axes, n in self.ranks) for n, axes in own.arguments.items()},
+            results={name: moved(axes, True) for name, axes in own.results.items()},
+            reduced=moved(own.reduced if adds_up else tuple(sorted(every))),
+            collapsed={axis + 1: reduced + 1 for axis, reduced in own.collapsed.items()},
+            broadcast=(),
+        )
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        size = values[next(iter(self.ranks))].shape[0]
+        recording = Recording(device)
+        entry = {n: recording.empty(values[n].shape[1:], values[n].dtype) for n in self.ranks}
+        # This checks the call, even if the batch is empty.
+        like = self.op.compute(recording, {**values, **entry}, {})
+        results = {n: device.empty((size, *like[n].shape), like[n].dtype) for n in self.results}
+        for_each_entry(device, self.op, values, self.ranks, results)
+        return results
+
+    def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
+        return self.op.saves(values, need)
+
+    def gradients(self, incoming: Values, saved: Values, need: Collection[str]) -> Values:
+        def of_entry(incoming: Values, own: Values) -> Values:
+            found = self.op.gradients(incoming, {**saved, **own}, need)
+            return {
+                n: _of_rank(g, self.ranks.get(n, g.ndim)) for n, g in found.items() if n in need
+            }
+
+        own = {n: value for n, value in saved.items() if n in self.ranks or n == OUT}
+        found = sys.modules[self.library].vmap(of_entry)(dict(incoming), own)
+        return {name: each if name in self.ranks else each.sum(0) for name, each in found.items()}
+
+    def formula(self, xp: Any, values: Values) -> Values:
+        vmap = sys.modules[self.library].vmap
+        own = {name: values[name] for name in self.ranks}
+        found: Values = vmap(lambda own: dict(self.op.formula(xp, {**values, **own})))(own)
+        return found
+
+
+def _of_rank(gradient: Any, rank: int) -> Any:
+    """It may have more or fewer axes than its value, and the batch must not meet one of those."""
+    extra = gradient.ndim - rank
+    return gradient.sum(tuple(range(extra))) if extra > 0 else gradient[(*[None] * -extra, ...)]
+
+
+def for_each_entry(
+    device: Device, op: Op, values: Values, mapped: Collection[str], results: Values
+) -> None:
+    """Fills the results of a checked call. They and the values in `mapped` start with the batch."""
+    keep_unplanned()  # A plan would grow with the batch.
+    if isinstance(device, Recording):
+        return
+    into, entry = _Into(op.function, op, flush=op.flush), dict(values)
+    # This way, one plan runs all entries but the first few.
+    is_planned = isinstance(device, Host) and not op.uses_library_products
+    for index in range(next((values[name].shape[0] for name in mapped), 0)):
+        for name in mapped:
+            entry[name] = values[name][index, ...]
+        outs = {name: result[index, ...] for name, result in results.items()}
+        if is_planned:
+            dispatch.call(into, entry, outs)
+        else:
+            into.run(device, entry, outs)
+
+
+@dataclass
+class _Into(Underived):
+    """Writes every result over its array in `outs`, whatever `op` makes of those."""
+
+    function: str
+    op: Op
+    stored_name = "batching.Into"
+    flushes_itself = True
+
+    def signature(self, shapes: Shapes) -> Signature:
+        return self.op.signature(shapes)
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        results = self.op.compute(device, values, {} if self.op.adds_to_outs else outs)
+        for name, out in outs.items():
+            if results[name] is not out:
+                device.own_backend.copy(results[name], out)
+        return dict(outs)

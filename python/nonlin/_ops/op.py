@@ -148,8 +148,12 @@ class Op(_Settings, ABC):
     def for_batches(self, shapes: Shapes) -> "Op | None":
         """The same op for values that have new first axes, but for the shared ones.
 
-        `shapes` are without those axes. With None, a vmap makes its calls one by one.
+        `shapes` are without those axes. With None, a vmap loops over the op in one step.
         """
+        return None
+
+    def for_ensembles(self, shapes: Shapes) -> "Op | None":
+        """The same, where the shared values and their gradients have the new axes too."""
         return None
 
     def in_blocks(self, blocks: Blocks, values: Values, types: Mapping[str, DType]) -> Values:

@@ -13,7 +13,7 @@ Shapes = Mapping[str, Shape]
 
 @dataclass
 class Signature:
-    """Dask's chunks, xarray's labels and the compiler's result shapes all follow from this."""
+    """Chunks, shards, batches, xarray's labels and the compiler's shapes all follow from this."""
 
     shapes: Shapes
     #: The data come before the gradients. An argument of lower rank gets the last of its axes.
@@ -22,7 +22,8 @@ class Signature:
     #: The axes that the op reduces over, and so cannot be cut along. A result that lacks any other
     #: axis is a sum over it.
     reduced: Axes = ()
-    #: For a result, the argument whose shape and layout it has. The others are in C order.
+    #: For a result, the argument whose shape and layout it has, but for any new first axes.
+    #: The others are in C order.
     like: Mapping[str, str] = field(default_factory=dict)
     #: The arguments that have no say in the results' type, and those among them that hold indices.
     untyped: tuple[str, ...] = ()
@@ -35,6 +36,8 @@ class Signature:
     unrounded: tuple[str, ...] = ()
     #: For an axis of length 1 that stands in the place of a reduced one, that one.
     collapsed: Mapping[int, int] = field(default_factory=dict)
+    #: Arguments that the op broadcasts by itself, which a vmap need not repeat for each call.
+    broadcast: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         #: The rank that each argument broadcasts to.
@@ -46,13 +49,19 @@ class Signature:
         }
 
 
+def shapes_of(values: Mapping[str, object]) -> Shapes:
+    """For arrays and Python numbers."""
+    return {name: tuple(getattr(value, "shape", ())) for name, value in values.items()}
+
+
 def same_shape(shapes: Shapes, results: Iterable[str], reduced: Iterable[int] = ()) -> Signature:
     """For arguments that broadcast to the results' shape, which is that of x or y if given."""
     names = sorted(shapes, key=lambda name: name not in ("x", "y"))
     axes = tuple(range(max(map(len, shapes.values()))))
     like = dict.fromkeys(results, names[0]) if names[0] in ("x", "y") or not names[1:] else {}
     arguments, results = dict.fromkeys(names, axes), dict.fromkeys(results, axes)
-    return Signature(shapes, arguments, results, tuple(reduced), like, untyped=("where",))
+    mask = ("where",)
+    return Signature(shapes, arguments, results, tuple(reduced), like, untyped=mask, broadcast=mask)
 
 
 def broadcast_axes(shapes: Shapes, names: Sequence[str]) -> tuple[Axes, dict[str, Axes]]:
@@ -75,3 +84,8 @@ def broadcast_axes(shapes: Shapes, names: Sequence[str]) -> tuple[Axes, dict[str
         for name, ones in is_one.items()
     }
     return tuple(range(0, 2 * rank, 2)), own
+
+
+def padded(own: Axes, whole: Axes) -> Axes:
+    """An argument's axes from `broadcast_axes`, after those that it lacks."""
+    return whole[: len(whole) - len(own)] + own

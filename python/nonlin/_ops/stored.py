@@ -13,10 +13,14 @@ def stored(op: Op) -> tuple[str, dict[str, Any]]:
     fields = {name: value for name, value in vars(op).items() if name != "flush" or value}
     if activation := fields.get("activation"):
         fields["activation"] = activation.name, activation.defaults
+    if inner := fields.get("op"):
+        fields["op"] = stored(inner)
     return op.stored_name, fields
 
 
 def restored(name: str, fields: dict[str, Any]) -> Op:
     if activation := fields.get("activation"):
         fields = fields | {"activation": declaration_of(*activation)}
+    if inner := fields.get("op"):
+        fields = fields | {"op": restored(*inner)}
     return STORED[name](**fields)

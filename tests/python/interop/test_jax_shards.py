@@ -1,7 +1,8 @@
-"""Every function under shard_map on two devices, against PyTorch's autograd on each shard."""
+"""Every function on two devices, under shard_map and under a plain jit."""
 
 import contextlib
 import functools
+import re
 from unittest import mock
 
 import nonlin as nl
@@ -164,3 +165,128 @@ def test_a_sharded_array_outside_shard_map(kind, spec):
         dw, dx = jax.jit(step)(jnp.ones(2), jax.device_put(ROWS, NamedSharding(mesh, spec)))
     np.testing.assert_allclose(dw, [1.6, 1.6])
     np.testing.assert_allclose(dx, [[0.168, -0.024], [-0.024, 0.168]])
+
+
+def on_shards(function, arrays, specs, kind):
+    """The results, and the collectives other than sums that their program has."""
+    mesh = mesh_of(kind=kind)
+    placed = [jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(arrays, specs, strict=True)]
+    with jax.set_mesh(mesh) if kind == AxisType.Explicit else contextlib.nullcontext():
+        compiled = quick_jit(function).lower(*placed).compile()
+    moves = re.findall(r"all-gather|all-to-all|collective-permute", compiled.as_text())
+    return compiled(*placed), moves
+
+
+def with_gradients(function):
+    def both(*arrays):
+        results, backward = jax.vjp(function, *arrays)
+        gradients = backward(results)
+        return results, [dx for dx in gradients if dx.dtype != jax.dtypes.float0]
+
+    return both
+
+
+LABELS = np.array([[0, -100, 2, 1], [-100, -100, -100, 3]]).T
+CLASS_WEIGHTS = np.array([0.5, 2, 1, 3, 1, 1])
+#: Each takes x of shape (4, 2, 6), labels for its rows, and a weight of shape (6, 6).
+ON_ROWS = {
+    "gelu": lambda x, labels, w: nl.gelu(x),
+    "softmax": lambda x, labels, w: nl.softmax(x, where=labels[..., None] != w[0]),
+    "logsumexp": lambda x, labels, w: nl.logsumexp(x, -1, keepdims=True),
+    "prelu": lambda x, labels, w: nl.prelu(x, w[None, :1]),
+    "layer_norm": lambda x, labels, w: nl.layer_norm(x, w[0], w[1]),
+    "lrn": lambda x, labels, w: nl.lrn(x, axis=-1),
+    "bilinear": lambda x, labels, w: nl.bilinear(x, x, w[..., None] * w, activation="tanh"),
+    "attention": lambda x, labels, w: nl.attention(x, w, w * w, bias=w[0], causal=True),
+    "mean": lambda x, labels, w: nl.cross_entropy(x, labels, axis=-1, weight=CLASS_WEIGHTS),
+    "sum": lambda x, labels, w: nl.cross_entropy(x, labels, axis=-1, reduction="sum"),
+    "binary mean": lambda x, labels, w: nl.sigmoid_cross_entropy(x, x * x),
+    "linear mean": lambda x, labels, w: nl.linear_cross_entropy(x, w, labels),
+    "log_probs": lambda x, labels, w: nl.linear_log_probs(x, w, labels)[:3],
+    "examples": lambda x, labels, w: jax.vmap(nl.linear_cross_entropy, (0, None, 0))(
+        x, w, labels % 6
+    ),
+    "loop": lambda x, labels, w: jax.vmap(
+        lambda x, labels: nl.cross_entropy(x, labels % 6, weight=CLASS_WEIGHTS)
+    )(x, labels),
+    "own gradients": lambda x, labels, w: jax.vmap(
+        lambda x: nl.rms_norm.backward(x, x, w[0]).weight
+    )(x),
+}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("name", ON_ROWS)
+def test_rows_stay_on_their_devices(name, kind):
+    x, weight = (each.numpy() for each in torch_support.normal((4, 2, 6), (6, 6)))
+    step, arrays = with_gradients(ON_ROWS[name]), (x, LABELS, weight)
+    found, moves = on_shards(step, arrays, (P("i"), P("i"), P()), kind)
+    assert not moves
+    assert found[1][0].sharding.shard_shape(x.shape) == (2, 2, 6)
+    np.testing.assert_allclose(flat(found), flat(quick_jit(step)(*arrays)), 1e-12, 1e-13, False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("name", CALLS)
+def test_a_batch_of_every_function_stays_on_its_devices(name, kind):
+    function, shapes = CALLS[name]
+    for mapped in {0, len(shapes) - 1}:
+        axes = [0 if i == mapped else None for i in range(len(shapes))]
+        sizes = [(4, *shape) if i == mapped else shape for i, shape in enumerate(shapes)]
+        arrays = [each.numpy() for each in torch_support.normal(*sizes)]
+        step = with_gradients(jax.vmap(function, axes))
+        found, moves = on_shards(step, arrays, [P() if a is None else P("i") for a in axes], kind)
+        assert not moves
+        np.testing.assert_allclose(flat(found), flat(quick_jit(step)(*arrays)), 1e-9, 1e-12)
+
+
+@pytest.mark.heavy
+def test_the_shares_of_a_sum_are_not_rounded_to_16_bits():
+    """The devices' shares are 257 and -256, and a bfloat16 cannot hold the first."""
+    dy = jnp.asarray([[256], [1], [-256], [0]], jnp.bfloat16)
+
+    def sums(dy, one):
+        return nl.layer_norm.backward(dy, dy, one, one).bias, nl.prelu.backward(
+            dy, dy * 0 - 1, one
+        )[1]
+
+    with jax.enable_x64(False):
+        found, moves = on_shards(sums, (dy, dy[1]), (P("i"), P()), AxisType.Auto)
+    assert not moves
+    assert [(each.dtype, float(each[0])) for each in found] == [(dy.dtype, 1), (dy.dtype, -1)]
+
+
+@pytest.mark.heavy
+def test_a_mean_over_shards_stays_in_range_without_x64():
+    logits, specs = np.float32([[3e38, 0]] * 4), (P("i"), P("i"))
+    with jax.enable_x64(False):
+        arrays = logits, np.int32([1, 1, 1, -100])
+        loss, _ = on_shards(nl.cross_entropy, arrays, specs, AxisType.Auto)
+        assert (loss.dtype, loss) == (np.float32, logits[0, 0])
+
+
+@pytest.mark.heavy
+def test_a_mesh_of_two_axes_and_a_bad_label_on_one_device(python):
+    """The other devices would wait for that one until XLA ends the process."""
+    code = """
+import jax, nonlin as nl, numpy as np
+mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("i", "j"))
+rng = np.random.default_rng(0)
+x, w, labels = rng.standard_normal((4, 2, 6), "f"), np.ones(6, "f"), rng.integers(6, size=(4, 2))
+loss = lambda x, w, labels: nl.cross_entropy(nl.rms_norm(x, w), labels, axis=-1)
+step, rows = jax.jit(jax.value_and_grad(loss, (0, 1))), jax.NamedSharding(mesh, jax.P("j", "i"))
+placed = lambda: (jax.device_put(x, rows), w, jax.device_put(labels, rows))
+compiled = step.lower(*placed()).compile()
+for pair in zip(*map(jax.tree.leaves, (compiled(*placed()), step(x, w, labels)))):
+    np.testing.assert_allclose(*pair, 0, 1e-6)
+print("all-gather" in compiled.as_text())
+labels[-1, -1] = 6
+try:
+    jax.block_until_ready(compiled(*placed()))
+except Exception as error:
+    print(str(error).splitlines()[-1])
+"""
+    printed = python(code, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")
+    assert printed.startswith("False\nValueError: cross_entropy: target[1, 0] is 6")

@@ -1,7 +1,7 @@
 """An op as a step of an XLA program, which runs on XLA's own buffers."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -33,14 +33,15 @@ def result_types(op: Op, values: Values) -> dict[str, Any]:
 
 
 def run(op: Op, arrays: Values, numbers: Values) -> dict[str, Any]:
-    backend = _core.backend_choice.get()
-
-    def callback(*given: Any) -> None:
-        derivatives.settings_of(op, backend).run(_compute, op, numbers, *given)
-
     types = result_types(op, {**arrays, **numbers})
-    results: dict[str, Any] = buffer_callback(callback, types)(arrays)
+    results: dict[str, Any] = buffer_callback(of_op(op, numbers), types)(arrays)
     return results
+
+
+def of_op(op: Op, numbers: Values) -> Callable[..., None]:
+    """It takes XLA's context, and the buffers of the results and of the arrays by name."""
+    backend = _core.backend_choice.get()
+    return lambda *given: derivatives.settings_of(op, backend).run(_compute, op, numbers, *given)
 
 
 def _compute(op: Op, numbers: Values, context: Any, outs: Values, inputs: Values) -> None:

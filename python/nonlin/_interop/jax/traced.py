@@ -15,12 +15,14 @@ from jax.interpreters import ad, batching, mlir
 from nonlin import _core
 from nonlin._array.snapshots import with_own_fields
 from nonlin._array.types import is_float_type
-from nonlin._interop.jax import callback
-from nonlin._interop.jax.linear import transpose_of
+from nonlin._interop.jax import callback, partitioned
+from nonlin._interop.jax.linear import needs_mesh, transpose_of
+from nonlin._interop.jax.shards import Shards
 from nonlin._ops import derivatives
-from nonlin._ops.batching import as_one_call
+from nonlin._ops.batching import batched
 from nonlin._ops.broadcast_sums import summed_formula
 from nonlin._ops.op import OUT, Op, Values
+from nonlin._ops.signature import shapes_of
 
 _CALL = Primitive("nonlin_call")
 _CALL.multiple_results = True
@@ -39,7 +41,19 @@ class _Call:
         return dict(zip(self.names, operands, strict=True))
 
     def bind(self, arrays: Values) -> list[Any]:
-        return list(_CALL.bind(*(arrays[name] for name in self.names), call=self))
+        operands = [arrays[name] for name in self.names]
+        if shards := self.shards(list(map(jax.typeof, operands))):
+            operands = [_resharded(arrays[name], shards.of_argument(name)) for name in self.names]
+        return list(_CALL.bind(*operands, call=self))
+
+    def shards(self, types: Sequence[Any]) -> Shards | None:
+        """Where the operands' types name a sharding, as they do on a mesh of explicit axes."""
+        sharded = {n: t.sharding for n, t in self.named(types).items() if any(t.sharding.spec)}
+        if not sharded:
+            return None
+        signature = self.op.signature(shapes_of({**self.named(types), **self.numbers}))
+        specs = [(axes, sharded[n].spec) for n, axes in signature.arguments.items() if n in sharded]
+        return Shards(signature, next(iter(sharded.values())).mesh, specs)
 
     def with_settings(self, function: Any, *args: Any) -> Any:
         return derivatives.settings_of(self.op, self.backend).run(function, *args)
@@ -47,14 +61,12 @@ class _Call:
 
 def call(op: Op, arrays: Values, numbers: Values) -> dict[str, Any]:
     bound = _Call(with_own_fields(op), tuple(arrays), numbers, _core.backend_choice.get())
-    operands = _varying_alike({name: _gathered(array) for name, array in arrays.items()})
-    return dict(zip(op.results, bound.bind(operands), strict=True))
+    return dict(zip(op.results, bound.bind(_varying_alike(arrays)), strict=True))
 
 
-def _gathered(array: Any) -> Any:
-    """XLA gathers the step's operands. A type that names its sharding has to say so too."""
-    sharding = jax.typeof(array).sharding
-    return jax.reshard(array, sharding.update(spec=jax.P())) if any(sharding.spec) else array
+def _resharded(array: Any, sharding: Any) -> Any:
+    is_alike = jax.typeof(array).sharding.spec == sharding.spec
+    return array if is_alike else jax.reshard(array, sharding)
 
 
 def _varying_alike(arrays: Values) -> Values:
@@ -72,12 +84,28 @@ def _run(*operands: Any, call: _Call) -> list[Any]:
     return [results[name] for name in call.op.results]
 
 
+def _eager(*operands: Any, call: _Call) -> Any:
+    with jax.disable_jit(False):
+        return jax.jit(lambda *arrays: _CALL.bind(*arrays, call=call))(*operands)
+
+
+def _lowered(ctx: Any, *operands: Any, call: _Call) -> Any:
+    if not partitioned.applies_to(ctx.module_context):
+        return mlir.lower_fun(_run)(ctx, *operands, call=call)
+    return call.with_settings(partitioned.lowered, ctx, call.op, call.named(operands), call.numbers)
+
+
 def _result_types(*operands: Any, call: _Call) -> list[Any]:
     values = {**call.named(operands), **call.numbers}
     types, first = call.with_settings(callback.result_types, call.op, values), operands[0]
-    whole = first.sharding.update(spec=jax.P())
+    shards, whole = call.shards(operands), first.sharding.update(spec=jax.P())
     return [
-        first.update(types[name].shape, types[name].dtype, weak_type=False, sharding=whole)
+        first.update(
+            types[name].shape,
+            types[name].dtype,
+            weak_type=False,
+            sharding=shards.of_result(name) if shards else whole,
+        )
         for name in call.op.results
     ]
 
@@ -89,10 +117,20 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, call: _Call) 
         for name, axis in call.named(axes).items()
         if axis is not None
     }
-    if together := as_one_call(jnp, call.op, {**arrays, **mapped, **call.numbers}, mapped):
-        results = replace(call, op=together[0]).bind(together[1])
-    else:
-        results = jax.lax.map(lambda each: call.bind({**arrays, **each}), mapped)
+
+    def bind(op: Op, values: Values) -> Values:
+        return dict(zip(op.results, replace(call, op=op).bind(values), strict=True))
+
+    def broadcast_to(array: Any, shape: tuple[int, ...]) -> Any:
+        """Cut as the batch is. A later cut would make the gradient gather all its terms."""
+        batch = jax.typeof(next(iter(mapped.values()))).sharding
+        if batch.spec[0] is None:
+            return jnp.broadcast_to(array, shape)
+        whole = _resharded(array, batch.update(spec=jax.P(*[None] * array.ndim)))
+        return jnp.broadcast_to(whole, shape, out_sharding=batch.update(spec=jax.P(batch.spec[0])))
+
+    values = {**arrays, **mapped, **call.numbers}
+    results = batched("jax", call.op, values, mapped, bind, broadcast_to)
     return results, [0] * len(results)
 
 
@@ -118,9 +156,7 @@ def _jvp(primals: Sequence[Any], given: Sequence[Any], *, call: _Call) -> Any:
             derivatives.gradients, op, incoming, {**saved, **constants}, list(types), _of_formula
         )
         return {
-            name: _summed(found[name], aval.shape).astype(aval.dtype)
-            if name in found
-            else ad.zeros_like_aval(aval)
+            name: _of_type(found[name], aval) if name in found else ad.zeros_like_aval(aval)
             for name, aval in types.items()
         }
 
@@ -133,11 +169,10 @@ def _zero(result: Any) -> Any:
     return ad.Zero(jax.typeof(result).to_tangent_aval())
 
 
-def _summed(gradient: Any, shape: tuple[int, ...]) -> Any:
+def _of_type(gradient: Any, aval: Any) -> Any:
     """It may have the shape that its value was broadcast to, or broadcast to that itself."""
-    return summed_formula(
-        jnp, jnp.broadcast_to(gradient, jnp.broadcast_shapes(gradient.shape, shape)), shape
-    )
+    whole = jnp.broadcast_to(gradient, jnp.broadcast_shapes(gradient.shape, aval.shape))
+    return _resharded(summed_formula(jnp, whole, aval.shape).astype(aval.dtype), aval.sharding)
 
 
 def _of_formula(op: Op, incoming: Values, saved: Values, need: Collection[str]) -> Values:
@@ -156,8 +191,9 @@ def _of_formula(op: Op, incoming: Values, saved: Values, need: Collection[str]) 
     return found
 
 
-_CALL.def_impl(_run)
+_CALL.def_impl(_eager)
 _CALL.def_abstract_eval(_result_types)
-mlir.register_lowering(_CALL, mlir.lower_fun(_run, multiple_results=True))
+mlir.register_lowering(_CALL, _lowered)
+needs_mesh(_CALL)
 ad.primitive_jvps[_CALL] = _jvp
 batching.primitive_batchers[_CALL] = _batch

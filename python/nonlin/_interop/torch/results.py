@@ -5,6 +5,7 @@ import functools
 import torch
 
 from nonlin._ops.op import Op, Values
+from nonlin._ops.signature import shapes_of
 
 
 def result_type(*tensors: torch.Tensor) -> torch.dtype:
@@ -15,7 +16,7 @@ def result_type(*tensors: torch.Tensor) -> torch.dtype:
 def empty_results(op: Op, values: Values, device: torch.device) -> list[torch.Tensor]:
     """In the order of `op.results`. It is left to the real call to check the arguments."""
     tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
-    signature = op.signature({name: tuple(getattr(v, "shape", ())) for name, v in values.items()})
+    signature = op.signature(shapes_of(values))
     dtype = result_type(*(t for name, t in tensors.items() if name not in signature.untyped))
     named = {name: getattr(torch, kind) for name, kind in signature.types.items()}
     own = {
@@ -34,6 +35,7 @@ def empty_results(op: Op, values: Values, device: torch.device) -> list[torch.Te
     return [
         torch.empty_like(tensors[like], dtype=types[name], device=device)
         if (like := signature.like.get(name, "")) in tensors
+        and tensors[like].ndim >= len(signature.results[name])
         else torch.empty(
             [lengths[a] for a in signature.results[name]],
             dtype=types[name],

@@ -2,7 +2,7 @@
 
 # mypy: disable-error-code="misc"
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -53,9 +53,8 @@ def _is_legacy_batch(value: object) -> bool:
     return isinstance(value, torch.Tensor) and private.is_legacy_batch(value)
 
 
-def _results(op: Op, values: Values) -> Tensors:
-    by_name = derivatives.settings_of(op, _core.backend_choice.get()).run(_call, op, values)
-    return tuple(by_name[name] for name in op.results)
+def _results(op: Op, values: Values) -> dict[str, Any]:
+    return derivatives.settings_of(op, _core.backend_choice.get()).run(_call, op, values)
 
 
 def _call(op: Op, values: Values) -> dict[str, Any]:
@@ -63,19 +62,9 @@ def _call(op: Op, values: Values) -> dict[str, Any]:
     return dispatch.call(op, values, {})
 
 
-def _mapped(op: Op, values: Values, mapped: Collection[str]) -> Tensors:
-    if together := batching.as_one_call(torch, op, values, mapped):
-        return _results(*together)
-    size = len(values[next(iter(mapped))])
-    if size == 0:  # One call on zeros gives the results' shapes.
-        values = {n: v.new_zeros(1, *v.shape[1:]) if n in mapped else v for n, v in values.items()}
-    calls = [
-        _results(
-            op, {name: value[index] if name in mapped else value for name, value in values.items()}
-        )
-        for index in range(max(size, 1))
-    ]
-    return tuple(torch.stack(each)[:size] for each in zip(*calls, strict=True))
+def _mapped(op: Op, values: Values, mapped: Values) -> Tensors:
+    values = {**values, **mapped}
+    return tuple(batching.batched("torch", op, values, mapped, _results, torch.broadcast_to))
 
 
 def _of_legacy_batch(op: Op, values: Values) -> Tensors:
@@ -88,7 +77,7 @@ def _of_legacy_batch(op: Op, values: Values) -> Tensors:
             if _is_legacy_batch(v)
         }
         if mapped := {name: batch for name, batch in batches.items() if len(batch)}:
-            results = _mapped(op, {**values, **mapped}, mapped)
+            results = _mapped(op, values, mapped)
             return tuple(private.add_batch_axis(result, 0, level) for result in results)
     raise NotImplementedError(f"{op.function}: a batched tensor has outlived its vmap")
 
@@ -103,7 +92,8 @@ class _Opaque:
 class Transformed(torch.autograd.Function):
     @staticmethod
     def forward(opaque: _Opaque, *tensors: torch.Tensor) -> Tensors:
-        return _results(opaque.call.op, opaque.call.values(tensors))
+        results = _results(opaque.call.op, opaque.call.values(tensors))
+        return tuple(results[name] for name in opaque.call.op.results)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
@@ -155,7 +145,7 @@ class Transformed(torch.autograd.Function):
             for name, tensor, axis in zip(call.names, tensors, axes[1:], strict=True)
             if axis is not None
         }
-        return _mapped(call.op, call.values(tensors) | mapped, mapped), 0
+        return _mapped(call.op, call.values(tensors), mapped), 0
 
 
 def _gradients(

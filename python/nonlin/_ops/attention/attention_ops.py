@@ -82,7 +82,8 @@ class Attention(Op):
         fills_result = len(shapes["q"]) == rank and axes["q"] == whole["q"]
         if OUT in results and fills_result and shapes["q"][-1:] == shapes["v"][-1:]:
             like[OUT] = "q"
-        return Signature(shapes, axes, results, reduced, like, untyped=_UNTYPED)
+        others = tuple(name for name in shapes if name != "q")
+        return Signature(shapes, axes, results, reduced, like, untyped=_UNTYPED, broadcast=others)
 
     def for_batches(self, shapes: Shapes) -> Op:
         return self

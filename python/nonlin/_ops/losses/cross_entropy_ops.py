@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from nonlin._array.axes import checked_axis
+from nonlin._array.layouts import broadcast_view
 from nonlin._array.parameters import real_parameter
 from nonlin._array.shapes import Shape, broadcast_like
 from nonlin._array.types import FLOAT64, Array, DType, compute_type, result_type, rounded_number
@@ -16,8 +17,10 @@ from nonlin._device.device import Device
 from nonlin._device.dlpack import bfloat16
 from nonlin._ops import rows
 from nonlin._ops.dispatch import apply
+from nonlin._ops.losses import entry_reductions
 from nonlin._ops.op import OUT, Blocks, Gradient, Op, Underived, Values, given
-from nonlin._ops.signature import Shapes, Signature
+from nonlin._ops.scratch_math import fill, unary
+from nonlin._ops.signature import Axes, Shapes, Signature
 from nonlin._ops.softmax import softmax, softmax_ops
 from nonlin._ops.tensor_math.arithmetic import Binary, Scale, multiply
 from nonlin._ops.tensor_math.moves import Reshape
@@ -36,29 +39,46 @@ class Loss(Op):
     reduction: Reduction
     #: The name of the loss's type, if that is not the logits'.
     dtype: str | None = None
+    #: How many first axes a vmap has added, which a sum or a mean keeps.
+    batch_rank: int = 0
     shared = ("weight",)
+
+    def is_reduced(self) -> bool:
+        return not (isinstance(self.reduction, str) and self.reduction == "none")
+
+    def loss_axes(self, rows: tuple[int, ...]) -> tuple[int, ...]:
+        """Those of the rows' axes, or of their lengths, that the loss has."""
+        return rows[: self.batch_rank] if self.is_reduced() else rows
+
+    def within_an_entry(self, rows: Axes) -> Axes:
+        """The rows' axes that cannot be cut, since no block would know its entry's divisor."""
+        return rows[self.batch_rank :] if self.batch_rank and self.reduction == "mean" else ()
 
     def signature(self, shapes: Shapes) -> Signature:
         axes = tuple(range(len(shapes["logits"])))
         classes = checked_axis(self.function, self.axis, len(axes))
         others = axes[:classes] + axes[classes + 1 :]
-        loss = others if isinstance(self.reduction, str) and self.reduction == "none" else ()
+        loss = self.loss_axes(others)
         has_labels = len(shapes["target"]) != len(axes)
         target = others if has_labels else axes
         return Signature(
             shapes,
             {"logits": axes, "target": target, "weight": (classes,), "dloss": loss},
             {name: axes if name in self.by_formula else loss for name in self.results},
-            reduced=(classes,),
+            reduced=(classes, *self.within_an_entry(others)),
             like=dict.fromkeys(self.by_formula, "logits"),
             untyped=("target", "weight", "dloss"),
             indices=("target",) * has_labels,
             types={OUT: self.dtype} if self.dtype and OUT not in self.by_formula else {},
         )
 
-    def for_batches(self, shapes: Shapes) -> Op:
+    def for_batches(self, shapes: Shapes) -> Op | None:
         rank = len(shapes["logits"])
-        return replace(self, axis=checked_axis(self.function, self.axis, rank) - rank)
+        # Only the kernel's own mean looks up its labels' weights, and it has one divisor.
+        if "weight" in shapes and len(shapes["target"]) < rank and self.reduction == "mean":
+            return None
+        axis = checked_axis(self.function, self.axis, rank) - rank
+        return replace(self, axis=axis, batch_rank=self.batch_rank + self.is_reduced())
 
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
         if "weight" in need:
@@ -70,28 +90,33 @@ class Loss(Op):
 
     def formula(self, xp: Any, values: Values) -> Values:
         """The gradient for the logits."""
-        logits, target = xp.moveaxis(values["logits"], self.axis, -1), values["target"]
+        moveaxis = getattr(xp, "movedim", xp.moveaxis)  # PyTorch's vmap knows only that name.
+        logits, target = moveaxis(values["logits"], self.axis, -1), values["target"]
         classes, smoothing = logits.shape[-1], float(self.label_smoothing)
         weight, ones = values.get("weight", 1), xp.ones_like(logits)
         if target.ndim == logits.ndim:
-            p, kept = xp.moveaxis(target, self.axis, -1), ones > 0
-            divisor = math.prod(logits.shape[:-1])
+            p, kept = moveaxis(target, self.axis, -1), ones > 0
+            divisor = math.prod(logits.shape[self.batch_rank : -1])
         else:
             kept = target[..., None] != self.ignore_index
             p = ones * (
                 kept
                 & (target[..., None] == xp.arange(classes, device=getattr(target, "device", None)))
             )
-            divisor = xp.where(xp.any(kept), xp.sum(p * weight), 1)
-        slope = values["dloss"][..., None] if "dloss" in values else ones
+            entry = {"axis": tuple(range(self.batch_rank, logits.ndim)), "keepdims": True}
+            divisor = xp.where(xp.sum(kept, **entry) > 0, xp.sum(p * weight, **entry), 1)
+        lacking = logits.ndim - len(self.loss_axes(logits.shape[:-1]))
+        slope = values["dloss"][(..., *[None] * lacking)] if "dloss" in values else ones
         slope = xp.where(kept, slope / divisor if self.reduction == "mean" else slope, 0)
         q = weight * ((1 - smoothing) * p + smoothing / max(classes, 1))
         dlogits = softmax.softmax(xp.where(kept, logits, 0)) * xp.sum(q, axis=-1, keepdims=True) - q
-        return dict.fromkeys(self.by_formula, xp.moveaxis(slope * dlogits, -1, self.axis))
+        return dict.fromkeys(self.by_formula, moveaxis(slope * dlogits, -1, self.axis))
 
     def in_blocks(self, blocks: Blocks, values: Values, types: Mapping[str, DType]) -> Values:
         """A mean is the blocks' sums over one divisor, which counts the labels of them all."""
         values, shape = dict(values), values["logits"].shape
+        if self.batch_rank and self.reduction == "mean":
+            return blocks.map(self, values, types)
         count = math.prod(np.delete(shape, self.axis).tolist())
         divisor: Any = np.float64(count)
         if np.ndim(values["target"]) < len(shape):
@@ -124,7 +149,21 @@ class Loss(Op):
         """The labels, which are checked as they are computed, and a mean's divisor."""
         labels = blocks.checked(labels, functools.partial(self.check_labels, classes))
         counted = given(target=labels, weight=weight)
-        return labels, blocks.map(_LabelWeight(**vars(self)), counted, {OUT: FLOAT64})[OUT]
+        op = _LabelWeight(**vars(self), classes=classes)
+        return labels, blocks.map(op, counted, {OUT: FLOAT64})[OUT]
+
+    def label_weight(
+        self, device: Device, labels: Array, weight: Array | None, classes: int, out: Array
+    ) -> None:
+        """What a mean over these labels divides by. On the CPU this checks them."""
+        given, labels = labels, labels if labels.ndim else labels[None, ...]
+        unread = broadcast_view(device.empty((), FLOAT64), (*labels.shape, classes))
+        with device.checking_labels(given, functools.partial(self.check_labels, classes)):
+            rows.run(
+                device.backend(self.function), "label_cross_entropy", (1, 0), (labels.ndim,),
+                unread, values=out, reduction="divisor", weights=weight, labels=labels,
+                ignore_index=self.ignore_index,
+            )  # fmt: skip
 
     def checked_options(self, dtype: DType) -> tuple[str, int, float]:
         """The reduction, the ignored label and the smoothing, for this compute type."""
@@ -179,7 +218,10 @@ class Forward(Loss):
             gradient = multiply(gradient, apply(Reshape(along, along[:1]), {"x": saved["weight"]}))
         if self.reduction == "none":
             dloss = apply(Reshape((*shape[:axis], 1, *shape[axis + 1 :]), rows_shape), {"x": dloss})
-        count = math.prod(rows_shape) if self.reduction == "mean" else 1
+        elif rank := self.batch_rank:
+            kept = shape[:rank] + (1,) * (len(shape) - rank)
+            dloss = apply(Reshape(kept, shape[:rank]), {"x": dloss})
+        count = math.prod(rows_shape[self.batch_rank :]) if self.reduction == "mean" else 1
         factor = (float(self.label_smoothing) - 1) / max(count, 1)
         return apply(Scale(factor), {"x": multiply(gradient, dloss)})
 
@@ -226,22 +268,24 @@ class _ShareOfMean(Underived, Loss):
         return {OUT: share}
 
 
+@dataclass
 class _LabelWeight(Underived, Loss):
     """Takes checked labels as target, and perhaps weight. Gives its part of a divisor."""
 
+    classes: int = 0
     stored_name = "cross_entropy_ops.LabelWeight"
 
     def signature(self, shapes: Shapes) -> Signature:
         *others, classes = range(len(shapes["target"]) + 1)
         arguments = {"target": tuple(others), "weight": (classes,)}
-        return Signature(shapes, arguments, {OUT: ()}, (classes,))
+        return Signature(shapes, arguments, {OUT: ()}, (classes,), indices=("target",))
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
-        labels = np.asarray(values["target"])
-        kept = labels[labels != self.ignore_index].astype(np.int64)
-        weights = values["weight"][kept] if "weight" in values else len(kept)
-        with np.errstate(all="ignore"):
-            return {OUT: np.asarray(np.sum(weights, dtype=FLOAT64))}
+        arrays = {name: device.array(self.function, name, v) for name, v in values.items()}
+        labels = checked_labels(device, self.function, arrays["target"])
+        total = device.empty((), FLOAT64)
+        self.label_weight(device, labels, arrays.get("weight"), self.classes, total)
+        return {OUT: total}
 
 
 class _Call:
@@ -262,7 +306,7 @@ class _Call:
         self._reduction, self._ignore_index, self._smoothing = op.checked_options(
             self._compute_type
         )
-        self._loss_shape: Shape = self._rows_shape if self._reduction == "none" else ()
+        self._loss_shape, self._batch_rank = op.loss_axes(self._rows_shape), op.batch_rank
         self._target = self._checked_target(device.array(function, "target", values["target"]))
         self._weight = None
         if "weight" in values:
@@ -285,20 +329,52 @@ class _Call:
         return self._device.empty_like(self._logits, self._dtype)
 
     def run(self, loss: Array | None, dloss: Array | None, dlogits: Array | None) -> None:
+        if not self._batch_rank:
+            return self._run_kernel(self._reduction, 1, loss, dloss, dlogits)
+        device, shape = self._device, self._rows_shape
+        # As in the kernel's own mean, halves stay in range however far apart the logits are.
+        scale, divisor = (0.5, self._half_counts()) if self._reduction == "mean" else (1, None)
+        losses = None if loss is None else device.empty(shape, self._compute_type)
+        slopes = (
+            None if dloss is None else entry_reductions.row_slopes(device, dloss, divisor, shape)
+        )
+        self._run_kernel("none", scale, losses, slopes, dlogits)
+        if loss is not None and losses is not None:
+            entry_reductions.reduce_into(device, loss, losses, divisor)
+
+    def _half_counts(self) -> Array:
+        """Of the rows that count in each entry of a batch."""
+        device, rank = self._device, self._batch_rank
+        if self._target.ndim < self._logits.ndim:
+            counts = entry_reductions.scored_counts(device, self._target, self._ignore_index, rank)
+            fill(device, counts, unary("scale", 0.5), counts)
+        else:
+            counts = device.empty(self._loss_shape, FLOAT64)
+            fill(device, counts, unary("constant", math.prod(self._rows_shape[rank:]) / 2), counts)
+        return counts
+
+    def _run_kernel(
+        self,
+        reduction: str,
+        scale: float,
+        loss: Array | None,
+        dloss: Array | None,
+        dlogits: Array | None,
+    ) -> None:
         has_labels = self._target.ndim < self._logits.ndim
         is_dense = self._smoothing != 0 or not has_labels
         with self._device.checking_labels(self._target, self._check_labels):
             rows.run(
                 self._device.backend(self._function),
                 "dense_cross_entropy" if is_dense else "label_cross_entropy",
-                (1 - self._smoothing, self._smoothing / max(self._classes, 1)),
+                (scale * (1 - self._smoothing), scale * self._smoothing / max(self._classes, 1)),
                 (self._axis,),
                 self._logits,
                 None if has_labels else self._target,
                 dlogits,
                 values=loss,
                 dvalues=dloss,
-                reduction=self._reduction,
+                reduction=reduction,
                 weights=self._weight,
                 labels=self._target if has_labels else None,
                 ignore_index=self._ignore_index,

@@ -10,12 +10,13 @@ import numpy as np
 from nonlin._array.types import FLOAT64, Array, DType
 from nonlin._device.device import Device
 from nonlin._ops.dispatch import call
-from nonlin._ops.losses import cross_entropy_ops
+from nonlin._ops.losses import cross_entropy_ops, entry_reductions
 from nonlin._ops.losses.cross_entropy_ops import Reduction
 from nonlin._ops.losses.output_layer import LAYER, Call, OutputLayer, as_values
 from nonlin._ops.losses.row_scores import CrossEntropy
 from nonlin._ops.op import OUT, Blocks, Gradient, Op, Values, given, refuse_gradient
 from nonlin._ops.scratch_math import DIVIDE, UNLESS_ZERO, chain, fill, unary
+from nonlin._ops.signature import Shapes
 
 
 @dataclass
@@ -32,11 +33,16 @@ class LinearLoss(OutputLayer):
     is_unrounded: bool = False
     #: The results of linear_log_probs that the forward gives too, from the same logits.
     statistics: tuple[str, ...] = ()
+    #: How many first axes a vmap has added, which a sum or a mean keeps.
+    batch_rank: int = 0
 
     @property
     def of_logits(self) -> cross_entropy_ops.Loss:
         options = self.ignore_index, self.label_smoothing, self.reduction
-        return cross_entropy_ops.Backward(self.function, -1, *options)
+        return cross_entropy_ops.Backward(self.function, -1, *options, batch_rank=self.batch_rank)
+
+    def for_batches(self, shapes: Shapes) -> Op:
+        return replace(self, batch_rank=self.batch_rank + self.of_logits.is_reduced())
 
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
         refuse_gradient(self, need, "class_weight")
@@ -45,7 +51,7 @@ class LinearLoss(OutputLayer):
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         call = Call(self, device, values)
         arrays, reduction = call.arrays, call.reduction
-        loss_shape = call.rows_shape if reduction == "none" else ()
+        loss_shape = self.of_logits.loss_axes(call.rows_shape)
         dloss = cross_entropy_ops.checked_dloss(
             device, self.function, values.get("dloss", 1.0), loss_shape, call.wide
         )
@@ -65,11 +71,18 @@ class LinearLoss(OutputLayer):
         if OUT in self.results:
             results[OUT] = device.empty(loss_shape, call.loss_type)
             loss = call.of_rows(results[OUT]) if reduction == "none" else results[OUT]
+        if rank := self.batch_rank:  # Each row is scored alone.
+            divisors = call.divisors(class_weight, rank) if reduction == "mean" else None
+            dloss = entry_reductions.row_slopes(device, dloss, divisors, call.rows_shape)
+            loss = None if loss is None else device.empty(call.rows_shape, call.wide)
         score = call.score(
             CrossEntropy, call.wide, loss, dloss if self.need else None, call.smoothing,
-            class_weight, divisor if reduction == "mean" else None,
+            class_weight, divisor if reduction == "mean" and not rank else None,
         )  # fmt: skip
-        return call.run([score], results)
+        results = call.run([score], results)
+        if rank and loss is not None:
+            entry_reductions.reduce_into(device, results[OUT], loss, divisors)
+        return results
 
     def gradient_terms(self, xp: Any, z: Any, values: Values) -> Iterable[Any]:
         scored = given(
@@ -80,6 +93,8 @@ class LinearLoss(OutputLayer):
 
     def in_blocks(self, blocks: Blocks, values: Values, types: Mapping[str, DType]) -> Values:
         """Each block of a mean gets one `divisor`, which counts the labels of them all."""
+        if self.batch_rank and self.reduction == "mean":
+            return blocks.map(self, values, types)
         target, divisor = self.of_logits.labels_in_blocks(
             blocks, values["target"], values.get("class_weight"), values["weight"].shape[0]
         )
@@ -118,7 +133,7 @@ class Forward(LinearLoss):
         return tuple(self.need)
 
     def with_residuals(self, need: Mapping[str, int]) -> Op:
-        if self.need or not isinstance(self.reduction, str) or self.reduction == "none":
+        if self.need or self.batch_rank or not self.of_logits.is_reduced():
             return self
         sizes = {size for name, size in need.items() if name in LAYER}
         if 2 in sizes and 8 in sizes:  # There is no one unrounded type for the compiler to expect.

@@ -9,14 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from nonlin._array.layouts import broadcast_view
 from nonlin._array.parameters import real_parameter
 from nonlin._array.shapes import Shape, broadcast_like
 from nonlin._array.types import FLOAT64, Array, DType, compute_type, result_type, rounded_number
 from nonlin._device.device import Device
-from nonlin._ops import rows
 from nonlin._ops.elementwise import Recipe
-from nonlin._ops.losses import cross_entropy_ops
+from nonlin._ops.losses import cross_entropy_ops, entry_reductions
 from nonlin._ops.losses.chunked_loss import ChunkedLoss
 from nonlin._ops.losses.cross_entropy_ops import named_type
 from nonlin._ops.losses.row_scores import STATISTICS, Score
@@ -56,8 +54,8 @@ class OutputLayer(Op):
 
     def signature(self, shapes: Shapes) -> Signature:
         *others, classes, features = range(max(len(shapes["x"]), 1) + 1)
-        rows, reduction = tuple(others), self.of_logits.reduction
-        loss = rows if isinstance(reduction, str) and reduction == "none" else ()
+        rows, of_logits = tuple(others), self.of_logits
+        loss = of_logits.loss_axes(rows)
         axes = {"x": (*rows, features), "weight": (classes, features), "target": rows}
         axes |= {"bias": (classes,), "class_weight": (classes,), "dloss": loss, "divisor": ()}
         axes |= dict.fromkeys(INCOMING.values(), rows)
@@ -67,7 +65,7 @@ class OutputLayer(Op):
             shapes,
             axes,
             {name: loss if name == OUT else axes.get(name, rows) for name in self.results},
-            reduced=(classes, features),
+            reduced=(classes, features, *of_logits.within_an_entry(rows)),
             like={name: name for name in self.need},
             untyped=tuple(name for name in axes if name not in LAYER),
             indices=("target",),
@@ -106,7 +104,7 @@ class OutputLayer(Op):
         is_scored = target[..., None] != self.ignore_index
         slopes = {name: values[key] for name, key in INCOMING.items() if key in values}
         if "log_probs" in slopes:
-            plain = replace(self.of_logits, label_smoothing=0.0, reduction="none")
+            plain = replace(self.of_logits, label_smoothing=0.0, reduction="none", batch_rank=0)
             scored = {"logits": z, "target": target, "dloss": -slopes.pop("log_probs")}
             yield plain.formula(xp, scored)[OUT]
         for name, slope in slopes.items():
@@ -186,18 +184,24 @@ class Call:
 
     def divisor(self, class_weight: Array | None = None) -> Array:
         """That of a mean. On the CPU this checks the labels."""
-        device, classes = self._device, self.arrays["weight"].shape[0]
-        divisor, unread = device.empty((), FLOAT64), device.empty((), FLOAT64)
-        check = functools.partial(self._op.of_logits.check_labels, classes)
-        labels = self.of_rows(self._target)
-        with device.checking_labels(self._target, check):
-            rows.run(
-                self._backend, "label_cross_entropy", (1, 0), (labels.ndim,),
-                broadcast_view(unread, (*labels.shape, classes)), values=divisor,
-                reduction="divisor", weights=class_weight, labels=labels,
-                ignore_index=self._ignore_index,
-            )  # fmt: skip
+        divisor = self._device.empty((), FLOAT64)
+        self._label_weight(self._target, class_weight, divisor)
         return divisor
+
+    def divisors(self, class_weight: Array | None, batch_rank: int) -> Array:
+        """Those of a batch's entries."""
+        device, target = self._device, self._target
+        if class_weight is None:
+            return entry_reductions.scored_counts(device, target, self._ignore_index, batch_rank)
+        divisors = device.empty(target.shape[:batch_rank], FLOAT64)
+        for entry in np.ndindex(divisors.shape):
+            index: Any = (*entry, ...)
+            self._label_weight(target[index], class_weight, divisors[index])
+        return divisors
+
+    def _label_weight(self, labels: Array, class_weight: Array | None, out: Array) -> None:
+        classes = self.arrays["weight"].shape[0]
+        self._op.of_logits.label_weight(self._device, labels, class_weight, classes, out)
 
     def of_rows(self, array: Array) -> Array:
         """With an axis for the rows, even if the call has a single one without."""

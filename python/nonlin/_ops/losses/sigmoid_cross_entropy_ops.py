@@ -28,16 +28,26 @@ class Loss(Op):
     dtype: str | None
     #: What a mean divides by, if the logits are only a block of a larger array.
     count: int | None = None
+    #: How many first axes a vmap has added, which a sum or a mean keeps.
+    batch_rank: int = 0
 
     def is_reduced(self) -> bool:
         return choice(self.function, "reduction", self.reduction, ("mean", "sum", "none")) != "none"
 
     def divisor(self, logits: Any) -> int:
-        return (self.count or math.prod(logits.shape)) if self.reduction == "mean" else 1
+        if self.reduction != "mean":
+            return 1
+        return self.count or math.prod(logits.shape[self.batch_rank :])
+
+    def beside(self, logits: Any, dloss: Any) -> Any:
+        """dloss, with the axes that make it broadcast to the logits."""
+        if not (self.batch_rank and getattr(dloss, "ndim", 0)):
+            return dloss
+        return dloss[(..., *[None] * (logits.ndim - self.batch_rank))]
 
     def signature(self, shapes: Shapes) -> Signature:
         axes = tuple(range(len(shapes["logits"])))
-        loss = () if self.is_reduced() else axes
+        loss = axes[: self.batch_rank] if self.is_reduced() else axes
         results = {name: axes if name in self.by_formula else loss for name in self.results}
         return Signature(
             shapes,
@@ -46,10 +56,11 @@ class Loss(Op):
             like={name: "logits" for name in results if results[name] == axes},
             untyped=("target", *_WEIGHTS, "dloss"),
             types={OUT: self.dtype} if self.dtype and OUT not in self.by_formula else {},
+            broadcast=_WEIGHTS,
         )
 
     def for_batches(self, shapes: Shapes) -> Op:
-        return self
+        return replace(self, batch_rank=self.batch_rank + 1) if self.is_reduced() else self
 
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
         refuse_gradient(self, need, *_WEIGHTS)
@@ -59,7 +70,8 @@ class Loss(Op):
         """The gradient for the logits."""
         x, target = values["logits"], values["target"]
         slope = (1 - target) * sigmoid(x) - values.get("pos_weight", 1) * target * sigmoid(-x)
-        factor = values.get("dloss", 1) * values.get("weight", 1) / max(self.divisor(x), 1)
+        dloss = self.beside(x, values.get("dloss", 1))
+        factor = dloss * values.get("weight", 1) / max(self.divisor(x), 1)
         return dict.fromkeys(self.by_formula, slope * factor)
 
     def in_blocks(self, blocks: Blocks, values: Values, types: Mapping[str, DType]) -> Values:
@@ -100,7 +112,8 @@ class Forward(Loss):
             gradient = apply(Binary("subtract"), {"a": for_one, "b": softplus(x)})
         if "weight" in saved:
             gradient = multiply(gradient, saved["weight"])
-        return apply(Scale(1 / max(self.divisor(x), 1)), {"x": multiply(gradient, dloss)})
+        gradient = multiply(gradient, self.beside(x, dloss))
+        return apply(Scale(1 / max(self.divisor(x), 1)), {"x": gradient})
 
 
 class ValueAndGrad(Forward):
@@ -144,8 +157,10 @@ class _Call:
             raise ValueError(
                 f"{function}: target has shape {target.shape}; expected the logits', {logits.shape}"
             )
+        self._batch_shape = logits.shape[: op.batch_rank]
         if "dloss" in arrays and op.is_reduced():
-            broadcast_like(function, "dloss", arrays["dloss"], "the loss", ())
+            broadcast_like(function, "dloss", arrays["dloss"], "the loss", self._batch_shape)
+            arrays["dloss"] = op.beside(logits, arrays["dloss"])
         self._aux = tuple(
             broadcast_like(function, name, arrays[name], "logits", logits.shape)
             if name in arrays
@@ -157,7 +172,7 @@ class _Call:
         op = self._op
         dtype = named_type(op.function, op.dtype) if op.dtype else result_type(self._logits)
         return (
-            self._device.empty((), dtype)
+            self._device.empty(self._batch_shape, dtype)
             if op.is_reduced()
             else self._device.empty_like(self._logits, dtype)
         )
@@ -172,7 +187,7 @@ class _Call:
             self._device.backend(op.function),
             "sigmoid_cross_entropy",
             (loss is not None, dlogits is not None, op.divisor(logits)),
-            tuple(range(logits.ndim)),
+            tuple(range(op.batch_rank, logits.ndim)),
             logits,
             self._target,
             each if dlogits is None else dlogits,

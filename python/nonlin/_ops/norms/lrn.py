@@ -85,11 +85,14 @@ class OverWindows(Op):
     axis: int
     mode: Mode
     pad_before: int | None
+    #: How many axes a vmap has put before the four of mode "within".
+    batch_rank: int = 0
 
     def window_axes(self, shape: Shape) -> list[int]:
         function, axis = self.function, self.axis
         if choice(function, "mode", self.mode, ("across", "within")) == "across":
             return [checked_axis(function, axis, len(shape))]
+        shape = shape[self.batch_rank :]
         if len(shape) != 4:
             raise ValueError(f"{function}: x has shape {shape}; expected 4 axes for mode='within'")
         channels = checked_axis(function, axis, len(shape))
@@ -97,7 +100,7 @@ class OverWindows(Op):
             raise ValueError(
                 f"{function}: axis is {axis}, the batch; expected another for mode='within'"
             )
-        return [other for other in (1, 2, 3) if other != channels]
+        return [self.batch_rank + other for other in (1, 2, 3) if other != channels]
 
     def reach(self) -> tuple[int, int]:
         """How many places the window covers before an element, and after it."""
@@ -109,9 +112,11 @@ class OverWindows(Op):
     def signature(self, shapes: Shapes) -> Signature:
         return same_shape(shapes, self.results, self.window_axes(shapes["x"]))
 
-    def for_batches(self, shapes: Shapes) -> Op | None:
+    def for_batches(self, shapes: Shapes) -> Op:
         axes = from_the_end(self.window_axes(shapes["x"]), len(shapes["x"]))
-        return replace(self, axis=axes[0]) if self.mode == "across" else None
+        if self.mode == "within":
+            return replace(self, batch_rank=self.batch_rank + 1)
+        return replace(self, axis=axes[0])
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         function = self.function
@@ -188,11 +193,11 @@ class Backward(OverWindows, Gradient):
 
 def _window_sums(xp: Any, terms: Any, axes: list[int], before: int, after: int) -> Any:
     for axis in axes:
-        along, length = xp.moveaxis(terms, axis, 0), terms.shape[axis]
+        along, length = xp.swapaxes(terms, axis, 0), terms.shape[axis]
         margins = [xp.zeros_like(along[:places]) for places in (before, after)]
         padded = xp.concat([margins[0], along, margins[1]])
         taps = (padded[start : start + length] for start in range(len(padded) - length + 1))
-        terms = xp.moveaxis(sum(taps), 0, axis)
+        terms = xp.swapaxes(sum(taps), 0, axis)
     return terms
 
 

@@ -15,7 +15,7 @@ from nonlin._ops.broadcast_sums import stretched_axes, summed_formula
 from nonlin._ops.dispatch import apply, call
 from nonlin._ops.layer import Layer, Varied
 from nonlin._ops.op import OUT, Gradient, Op, Values, given, refuse_gradient
-from nonlin._ops.signature import Shapes, Signature, broadcast_axes
+from nonlin._ops.signature import Shapes, Signature, broadcast_axes, padded
 from nonlin._ops.softmax.softmax import softmax
 from nonlin._runtime.arguments import flag
 
@@ -86,21 +86,20 @@ class Reduced(Op):
         collapsed = {axis + 1: axis for axis in reduced if self.keepdims}
         result = tuple(sorted({*whole, *collapsed}.difference(reduced)))
         is_gradient = "ds" in shapes
+        a = padded(own["a"], whole) if is_gradient else whole
         return Signature(
             shapes,
-            {"a": own["a"] if is_gradient else whole, "b": whole, "where": whole, "ds": result},
+            {"a": a, "b": whole, "where": whole, "ds": result},
             dict.fromkeys(self.results, own["a"] if is_gradient else result),
             reduced,
             {OUT: "a"} if is_gradient else {},
             untyped=("where", "ds"),
             collapsed=collapsed,
+            broadcast=("b", "where"),
         )
 
-    def for_batches(self, shapes: Shapes) -> Op | None:
+    def for_batches(self, shapes: Shapes) -> Op:
         rank = max(len(shapes[name]) for name in ("a", "b") if name in shapes)
-        # The gradient of an `a` that lacks some axes would lack the batch.
-        if rank > len(shapes["a"]):
-            return None
         return replace(self, axis=from_the_end(self.axes(rank), rank))
 
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
@@ -146,12 +145,12 @@ class Backward(Reduced, Gradient):
         ds = device.array(self.function, "ds", values["ds"])
         ds = broadcast_like(self.function, "ds", ds, "the result", checked.result_shape)
         da = device.empty_like(checked.given_a, checked.dtype)
-        padded = da[(*[None] * (checked.a.ndim - da.ndim), ...)]
+        full = da[(*[None] * (checked.a.ndim - da.ndim), ...)]
         stretched = stretched_axes(da.shape, checked.a.shape)
-        terms = device.empty_like(checked.a, compute_type(checked.dtype)) if stretched else padded
+        terms = device.empty_like(checked.a, compute_type(checked.dtype)) if stretched else full
         checked.run(_LOGARITHM_OF_MAGNITUDE, out=terms, dvalues=checked.each_row(ds))
         if stretched:
-            sums = without_axes(padded, stretched)
+            sums = without_axes(full, stretched)
             rows.run(device.own_backend, "sum", [1], stretched, terms, values=sums)
         return {OUT: da}
 

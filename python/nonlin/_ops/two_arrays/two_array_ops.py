@@ -16,7 +16,7 @@ from nonlin._ops.broadcast_sums import Tile, stretched_axes, sum_into, summed_fo
 from nonlin._ops.dispatch import apply, call
 from nonlin._ops.gradients import gradient_arrays
 from nonlin._ops.op import OUT, Gradient, Op, Values
-from nonlin._ops.signature import Shapes, Signature, broadcast_axes
+from nonlin._ops.signature import Shapes, Signature, broadcast_axes, padded
 from nonlin._ops.two_arrays.two_array_rules import RULES, Chain, Rule
 
 
@@ -66,7 +66,9 @@ class Forward(TwoArrays):
         axes, own = broadcast_axes(shapes, self.rule.names)
         whole = [name for name in own if own[name] == axes]
         like = {OUT: whole[0]} if whole else {}
-        return Signature(shapes, dict.fromkeys(own, axes), {OUT: axes}, like=like)
+        return Signature(
+            shapes, dict.fromkeys(own, axes), {OUT: axes}, like=like, broadcast=tuple(own)
+        )
 
     def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         arrays, dtype = device.arrays(self.function, values)
@@ -99,7 +101,9 @@ class Backward(TwoArrays, Gradient):
     def signature(self, shapes: Shapes) -> Signature:
         axes, own = broadcast_axes(shapes, self.rule.names)
         results = {name: own[name] for name in self.need}
-        return Signature(shapes, own | {"dy": axes}, results, like={name: name for name in results})
+        arguments = {name: padded(own[name], axes) for name in own} | {"dy": axes}
+        like = {name: name for name in results}
+        return Signature(shapes, arguments, results, like=like, broadcast=tuple(own))
 
     def compute(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
         """`run` flushes too, but not the sums that an adapter makes of its results."""
@@ -131,8 +135,8 @@ class Backward(TwoArrays, Gradient):
             if self.flush == "all":
                 elementwise.flush_in_place(device, results[name])
         if whole:
-            padded = {n: r[(*[None] * (like.ndim - r.ndim), ...)] for n, r in whole.items()}
-            (a, b, dy), (first, second) = operands, map(padded.get, rule.names)
+            full = {n: r[(*[None] * (like.ndim - r.ndim), ...)] for n, r in whole.items()}
+            (a, b, dy), (first, second) = operands, map(full.get, rule.names)
             chain = rule.partials(dtype, a, b, dy, first, second)
             self._run_chain(device, chain, next(iter(whole.values())))
         return results
