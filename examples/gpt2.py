@@ -23,13 +23,13 @@ class Layers:
     """All that differs between the two runs."""
 
     layer_norm: Callable[[Array, Array, Array], Array]
-    softmax: Callable[[Array, float, Array], Array]
+    attention: Callable[[Array, Array, Array, Array], Array]
     gelu: Callable[[Array], Array]
 
 
 WITH_NONLIN = Layers(
     nl.layer_norm,
-    lambda scores, scale, seen: nl.softmax(scores, scale=scale, where=seen, out=scores),
+    lambda queries, keys, values, out: nl.attention(queries, keys, values, causal=True, out=out),
     lambda x: nl.gelu_tanh(x, out=x),
 )
 
@@ -39,17 +39,19 @@ def plain_layer_norm(x: Array, weight: Array, bias: Array) -> Any:
     return centred / np.sqrt((centred * centred).mean(-1, keepdims=True) + 1e-5) * weight + bias
 
 
-def plain_softmax(scores: Array, scale: float, seen: Array) -> Any:
-    scores = np.where(seen, scores * scale, -np.inf)
+def plain_attention(queries: Array, keys: Array, values: Array, out: Array) -> Any:
+    tokens, features = keys.shape[-2:]
+    scores = queries * features**-0.5 @ keys.swapaxes(1, 2)
+    scores = np.where(np.tri(tokens, dtype=bool), scores, -np.inf)
     powers = np.exp(scores - scores.max(-1, keepdims=True))
-    return powers / powers.sum(-1, keepdims=True)
+    return np.matmul(powers / powers.sum(-1, keepdims=True), values, out=out)
 
 
 def plain_gelu(x: Array) -> Any:
     return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
 
-PLAIN = Layers(plain_layer_norm, plain_softmax, plain_gelu)
+PLAIN = Layers(plain_layer_norm, plain_attention, plain_gelu)
 
 
 @dataclass
@@ -62,19 +64,17 @@ class Gpt2:
 
     def logits(self, tokens: Array) -> Array:
         x = self.weights["wte.weight"][tokens] + self.weights["wpe.weight"][: len(tokens)]
-        seen = np.tri(len(tokens), dtype=bool)
         for block in (f"h.{number}" for number in range(self.blocks)):
-            x += self.attention(f"{block}.attn", self.norm(f"{block}.ln_1", x), seen)
+            x += self.attention(f"{block}.attn", self.norm(f"{block}.ln_1", x))
             hidden = self.linear(f"{block}.mlp.c_fc", self.norm(f"{block}.ln_2", x))
             x += self.linear(f"{block}.mlp.c_proj", self.layers.gelu(hidden))
         return self.product(self.norm("ln_f", x), self.weights["wte.weight"].T)
 
-    def attention(self, name: str, x: Array, seen: Array) -> Array:
+    def attention(self, name: str, x: Array) -> Array:
         by_head = self.linear(f"{name}.c_attn", x).reshape(len(x), 3, self.heads, -1)
         queries, keys, values = by_head.transpose(1, 2, 0, 3)
-        scores = self.product(queries, keys.swapaxes(1, 2))
-        shares = self.layers.softmax(scores, keys.shape[-1] ** -0.5, seen)
-        self.product(shares, values, out=x.reshape(len(x), self.heads, -1).swapaxes(0, 1))
+        out = x.reshape(len(x), self.heads, -1).swapaxes(0, 1)
+        self.layers.attention(queries, keys, values, out)
         return self.linear(f"{name}.c_proj", x)
 
     def norm(self, name: str, x: Array) -> Array:
@@ -86,15 +86,15 @@ class Gpt2:
         y += self.weights[f"{name}.bias"]
         return y
 
-    def product(self, a: Array, b: Array, out: Array | None = None) -> Array:
+    def product(self, a: Array, b: Array) -> Array:
         start = time.perf_counter()
-        result: Array = np.matmul(a, b, out=out)
+        result: Array = a @ b
         self.seconds_in_products += time.perf_counter() - start
         return result
 
 
 def timed(model: Gpt2, tokens: Array) -> tuple[float, float]:
-    """The seconds of one pass, and those outside its matrix products."""
+    """The seconds of one pass, and those outside its products with the weights."""
     model.seconds_in_products, start = 0, time.perf_counter()
     logits = model.logits(tokens)
     seconds = time.perf_counter() - start
