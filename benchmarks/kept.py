@@ -27,6 +27,17 @@ def _vision_transformer() -> Subject:
     return model, lambda: model(images, labels=torch.tensor([1, 2])).loss
 
 
+def _bert(is_classifier: bool) -> Subject:
+    model, tokens = models.published("bert-base"), torch.randint(1000, 20000, (8, 256))
+    labels = tokens.masked_fill(torch.rand(tokens.shape) >= 0.15, -100)
+    if is_classifier:
+        import transformers
+
+        model, labels = transformers.BertForSequenceClassification(model.config), tokens[:, 0] % 2
+    mask = torch.arange(256) < torch.linspace(192, 256, 8)[:, None]
+    return model, lambda: model(tokens, attention_mask=mask, labels=labels).loss
+
+
 def _own(name: str, batch: int, length: int) -> Subject:
     model, x = getattr(own_models, name)(), own_models.batch_for(name, batch, length)
     return model, lambda: own_models.loss_of(model, x)
@@ -35,6 +46,8 @@ def _own(name: str, batch: int, length: int) -> Subject:
 SUBJECTS: dict[str, Callable[[], Subject]] = {
     "SmolLM2-135M with LoRA, 2 × 512": _decoder,
     "ViT-Base, 2 images": _vision_transformer,
+    "a BERT-Base classifier with dropout, 8 × 256": lambda: _bert(True),
+    "BERT-Base's masked language model with dropout, 8 × 256": lambda: _bert(False),
     "group norm, SiLU and convolutions, 8 images of 64 × 64": lambda: _own("convolutions", 8, 64),
     "a hand-written GPT with its loss outside, 8 × 256": lambda: _own("gpt", 8, 256),
 }

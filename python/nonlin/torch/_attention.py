@@ -94,15 +94,23 @@ def pytorch_fuses(
     """
     return (
         not dropout
-        and q.ndim == k.ndim == v.ndim == 4
+        and fits_flash(q, k, v, mask, is_gqa)
+        and q.stride(3) == k.stride(3) == v.stride(3) == 1
+        and not (mask is not None and mask.requires_grad)
+        and torch.backends.cuda.flash_sdp_enabled()  # It is the CPU's setting too.
+    )
+
+
+def fits_flash(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_gqa: bool) -> bool:
+    """Whether that kernel takes these shapes."""
+    return (
+        q.ndim == k.ndim == v.ndim == 4
         and q.shape[0] == k.shape[0] == v.shape[0]
         and k.shape[1] == v.shape[1]
         and (is_gqa or q.shape[1] == k.shape[1])
         and k.shape[2] > 0
         and q.shape[3] == v.shape[3]
-        and q.stride(3) == k.stride(3) == v.stride(3) == 1
-        and (mask is None or (mask.ndim in (2, 4) and not mask.requires_grad))
-        and torch.backends.cuda.flash_sdp_enabled()  # It is the CPU's setting too.
+        and (mask is None or mask.ndim in (2, 4))
     )
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
-from torch_support import needs_torch
+from torch_support import needs_torch, steps
 
 pytestmark = [
     pytest.mark.heavy,
@@ -19,6 +19,7 @@ pytestmark = [
 FUNCTIONS = [
     name for name in nt.__all__ if name.islower() and not name.endswith(("_", "swap", "optimize"))
 ]
+ATTENTION = "scaled_dot_product_attention"
 MODULES = [name for name in nt.__all__ if name[0].isupper()]
 
 
@@ -36,15 +37,7 @@ def outcome(function, args, kwargs):
     result = function(x * 1, *args[1:], **kwargs)
     weights = torch.linspace(0.5, 1.5, result.numel(), dtype=result.dtype).view(result.shape)
     gradient = torch.autograd.grad(result, x, weights) if result.requires_grad else None
-    return (
-        result,
-        [
-            step
-            for step, length in zip(result.stride(), result.shape, strict=True)
-            if length > 1 and result.numel()
-        ],
-        gradient,
-    )
+    return result, steps(result), gradient
 
 
 def differences(pairs):
@@ -66,7 +59,7 @@ def differences(pairs):
     return found
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != ATTENTION])
 def test_functions(name):
     infos = [info for info in databases()[0] if info.name in (name, f"nn.functional.{name}")]
     theirs = getattr(nn.functional, name, None) or getattr(torch, name)
@@ -77,6 +70,38 @@ def test_functions(name):
         for sample in info.sample_inputs("cpu", dtype)
         for each in (sample, sample.noncontiguous())
     )
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float64, torch.float32, torch.bfloat16, torch.half], ids=str
+)
+def test_attention(dtype):
+    """Scores reach the hundreds, where PyTorch's own float32 is beyond the default tolerance."""
+
+    def results(library, sample, dtype):
+        tensors = [x.detach().to(dtype).requires_grad_() for x in (sample.input, *sample.args)]
+        options = dict(sample.kwargs)
+        if options.get("attn_mask") is not None:
+            options["attn_mask"] = options["attn_mask"].to(dtype)
+        torch.manual_seed(0)
+        y = getattr(library, ATTENTION)(*tensors, **options)
+        return y, *torch.autograd.grad(y, tensors, torch.randn(y.shape).bfloat16().to(dtype))
+
+    def errors(found, exact):
+        pairs = [(a, b) for a, b in zip(found, exact, strict=True) if b.numel()]
+        return max(((a - b).abs().max() / b.abs().max().clamp(min=1) for a, b in pairs), default=0)
+
+    (info,) = (info for info in databases()[0] if info.name == f"nn.functional.{ATTENTION}")
+    our_errors, their_errors = [], []
+    for sample in info.sample_inputs("cpu", dtype):
+        for each in (sample, sample.noncontiguous()):
+            with nl.use_backend("cpu"):
+                ours = results(nt, each, dtype)
+            theirs, exact = (results(nn.functional, each, t) for t in (dtype, torch.float64))
+            assert (ours[0].dtype, steps(ours[0])) == (dtype, steps(theirs[0]))
+            our_errors.append(errors(ours, exact))
+            their_errors.append(errors(theirs, exact))
+    assert max(our_errors) <= 2 * max(their_errors) + 1e-12
 
 
 @pytest.mark.parametrize("name", MODULES)

@@ -48,4 +48,6 @@ CASES = [
     ("rms_norm", None, [X], {"normalized_shape": [5]}),
     ("binary_cross_entropy_with_logits", "BCEWithLogitsLoss", [X, X], {"reduction": "none"}),
     ("bilinear", None, [(2, 3), (2, 4), (5, 3, 4), (5,)], {}),
+    ("scaled_dot_product_attention", None, [(2, 3, 4), (5, 4), (5, 2), (3, 5)], {}),
+    ("scaled_dot_product_attention", None, [(1, 2, 3, 4)] * 3, {"is_causal": True, "scale": 0.1}),
 ]

@@ -23,6 +23,12 @@ def leaves(*shapes):
     return [tensor.requires_grad_() for tensor in normal(*shapes)]
 
 
+def steps(tensor):
+    """The strides that matter."""
+    pairs = zip(tensor.stride(), tensor.shape, strict=True)
+    return [step for step, length in pairs if length > 1 and tensor.numel()]
+
+
 def _beside(logits, values):
     """A list, except on a GPU, to which nothing moves by itself."""
     is_on_gpu = getattr(logits, "is_cuda", False)

@@ -43,7 +43,7 @@ def choose(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return None  # PyTorch then keeps only the result.
     if function is functional.cross_entropy and args[1].dtype is torch.int32:
         return None  # PyTorch refuses them.
-    ours = functools.partial(_with_their_errors, ours, function)
+    ours = functools.partial(with_their_errors, ours, function)
     # PyTorch keeps something else than the input there, which the model may thus overwrite.
     if function is functional.cross_entropy or (
         function is functional.rms_norm and x.itemsize == 2
@@ -52,7 +52,7 @@ def choose(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return ours
 
 
-def _with_their_errors(ours: Any, theirs: Any, /, *args: Any, **kwargs: Any) -> Any:
+def with_their_errors(ours: Any, theirs: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return ours(*args, **kwargs)
     except (TypeError, ValueError):

@@ -15,7 +15,16 @@ from torch.overrides import TorchFunctionMode
 from nonlin._interop.torch import autograd, modes, private
 from nonlin._ops.dispatch import apply
 from nonlin._ops.op import OUT
-from nonlin.torch._optimize import calls, dropout, formulas, kernels, output_layer, reuse, wide
+from nonlin.torch._optimize import (
+    attention,
+    calls,
+    dropout,
+    formulas,
+    kernels,
+    output_layer,
+    reuse,
+    wide,
+)
 from nonlin.torch._optimize.report import Entry
 from nonlin.torch._optimize.saved import Keeper, Saved, has_memory
 
@@ -23,7 +32,7 @@ from nonlin.torch._optimize.saved import Keeper, Saved, has_memory
 _LEAST = 1 << 15
 _TAKEN = {
     *calls.CHEAP, *calls.KEEPING_RESULT, *kernels.MIRRORS, *wide.PRODUCTS,
-    *reuse.FUNCTIONS, functional.dropout, functional.batch_norm,
+    *reuse.FUNCTIONS, functional.dropout, functional.batch_norm, attention.FUNCTION,
 }  # fmt: skip
 _SEEN_INSIDE = functional.multi_head_attention_forward
 
@@ -34,7 +43,7 @@ class Watcher(TorchFunctionMode):
     def __init__(self) -> None:
         self.keeper, self.formulas = Keeper(), formulas.Formulas()
         self.reuse = reuse.Reuse(self.keeper.forget)
-        self.output_layers = output_layer.OutputLayers()
+        self.output_layers, self.attention = output_layer.OutputLayers(), attention.Attention()
         #: Of the innermost module: its part of the report, the habits of its output layers if it
         #: may defer them, and the saved-tensor hooks that were there when it began.
         self.entry = Entry()
@@ -63,6 +72,7 @@ class Watcher(TorchFunctionMode):
         self.formulas.steps.clear()
         self.reuse.release()
         self._casts.clear()
+        self.attention.close()
         self.keeper.close()
         self.output_layers.leave()
 
@@ -97,7 +107,13 @@ class Watcher(TorchFunctionMode):
         followed = [tensor for tensor in tensors if id(tensor) in steps] if steps else ()
         for tensor in followed:
             self._fuse(tensor)
-        if is_taken and args and tensors and has_memory(tensors[0]) and not modes.is_transformed():
+        if (
+            is_taken
+            and (args or function is attention.FUNCTION)
+            and tensors
+            and has_memory(tensors[0])
+            and not modes.is_transformed()
+        ):
             result = self._take(function, args, kwargs, tensors)
         else:
             result = self._consume(function, args, kwargs, tensors)
@@ -130,7 +146,7 @@ class Watcher(TorchFunctionMode):
             if is_large and name:
                 entry.left["a checkpoint or other hooks decide what is kept"] = None
             return self.reuse.call(run, args, kwargs, tensors)
-        if x is args[0] and (name or function in calls.KEEPING_RESULT):
+        if (name or function in calls.KEEPING_RESULT) and x is args[0]:
             if is_large or id(x) in self.formulas.steps:
                 return self._cheap(name, run, args, kwargs, tensors)
         elif function is functional.dropout:
@@ -139,14 +155,16 @@ class Watcher(TorchFunctionMode):
                 return dropout.with_bits(self.keeper, call, x, kwargs["p"], entry.tally)
         elif function is functional.linear and self.keeper.recipe_of(x):
             return self._linear(run, *args, **kwargs)
-        elif is_large and x.requires_grad and (why := _why_kept(function, args, kwargs)):
-            entry.left[why] = None
+        elif function is functional.batch_norm and is_large and x.requires_grad:
+            entry.left["batch norm's results are kept"] = None
         return self._consume(run, args, kwargs, tensors)
 
     def _faster(self, function: Any, args: Any, kwargs: Any) -> Any:
         """It goes by shapes, types and the device alone, and a checkpoint will choose the same."""
         if function in kernels.MIRRORS:
             run, title = kernels.choose(function, args, kwargs), f"nonlin's {function.__name__}"
+        elif function is attention.FUNCTION:
+            run, title = self.attention.choose(args, kwargs, self.entry.tally), "nonlin's attention"
         elif function in wide.PRODUCTS and private.KNOWS_SAVED_TENSOR_HOOKS:
             run, title = wide.choose(function, args, kwargs, self._casts), "products in float32"
         else:
@@ -261,12 +279,3 @@ def _with_holes(run: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..., Te
 
 def _drops_some(p: float, training: bool, inplace: bool) -> bool:
     return training and not inplace and 0 < p < 1
-
-
-def _why_kept(function: Any, args: Any, kwargs: Any) -> str | None:
-    if function is functional.batch_norm:
-        return "batch norm's results are kept"
-    is_attention = function is functional.scaled_dot_product_attention
-    if is_attention and args[0].is_cpu and wide.has_dropout(*args, **kwargs):
-        return "attention keeps all its scores, unless you set its dropout to 0"
-    return None

@@ -42,10 +42,6 @@ def _convolution(x: Tensor, weight: Tensor, *_: object) -> tuple[int, int]:
     return LEAST_ROWS, x.numel() * weight.shape[1:].numel()
 
 
-def _attention(q: Tensor, k: Tensor, *_: object) -> tuple[int, int]:
-    return q.shape[-2:-1].numel(), q.numel() * k.shape[-2:-1].numel()
-
-
 def _einsum(*tensors: Tensor) -> tuple[int, int]:
     sizes = [tensor.numel() for tensor in tensors]
     return LEAST_ROWS * (len(sizes) > 1), min(sizes) * 64
@@ -54,7 +50,6 @@ def _einsum(*tensors: Tensor) -> tuple[int, int]:
 #: From a call's tensors, the rows that share the other factor, and roughly its multiplications.
 PRODUCTS: dict[Any, Callable[..., tuple[int, int]]] = {
     functional.linear: _linear,
-    functional.scaled_dot_product_attention: _attention,
     torch.einsum: _einsum,
     **{getattr(at, n): _matrices for at in (torch, Tensor) for n in ("matmul", "mm", "bmm")},
     **{
@@ -70,9 +65,8 @@ PRODUCTS: dict[Any, Callable[..., tuple[int, int]]] = {
 }
 
 
-def has_dropout(*args: Any, dropout_p: float = 0, **_: object) -> bool:
-    """For a call of attention."""
-    return bool(args[4] if len(args) > 4 else dropout_p)
+def gains(rows: int, work: int) -> bool:
+    return rows >= LEAST_ROWS and work >= _LEAST_WORK
 
 
 def _contracts(equation: object) -> bool:
@@ -103,19 +97,15 @@ def choose(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], casts: 
     if not tensors or (dtype := slow_type(tensors[0])) is None or "out" in kwargs:
         return None
     every = tensors + [value for value in kwargs.values() if isinstance(value, Tensor)]
-    if not all(has_memory(t) and (t.dtype is torch.bool or slow_type(t) is dtype) for t in every):
+    if not all(has_memory(t) and slow_type(t) is dtype for t in every):
         return None
-    if function is functional.scaled_dot_product_attention and has_dropout(*args, **kwargs):
-        return None  # PyTorch widens that itself.
     if function is torch.einsum and not _contracts(args[0]):
         return None
     try:
         rows, work = PRODUCTS[function](*tensors)
     except TypeError:  # Some factors are given by name.
         return None
-    if rows < LEAST_ROWS or work < _LEAST_WORK:
-        return None
-    return functools.partial(_in_float32, function, dtype, casts)
+    return functools.partial(_in_float32, function, dtype, casts) if gains(rows, work) else None
 
 
 def call(function: Any, *args: Any) -> Tensor:
@@ -125,8 +115,7 @@ def call(function: Any, *args: Any) -> Tensor:
 def _in_float32(
     function: Any, dtype: torch.dtype, casts: Casts, /, *args: Any, **kwargs: Any
 ) -> Tensor:
-    shape = args[0].shape if function is functional.scaled_dot_product_attention else None
-    copies = _WideCopies(dtype, shape, casts)
+    copies = _WideCopies(dtype, casts)
     hooks = torch.autograd.graph.saved_tensors_hooks(copies.pack, copies.unpack)
     with torch.autocast("cpu", enabled=False), hooks, contextlib.closing(copies):
         if function is not functional.linear or kwargs or args[1].numel() <= _BLOCK:
@@ -142,10 +131,8 @@ def _in_float32(
 class _WideCopies:
     """Saves each as its source. Hooks do not nest, so it hands on to any others."""
 
-    def __init__(
-        self, dtype: torch.dtype, attention_shape: torch.Size | None, casts: Casts
-    ) -> None:
-        self._dtype, self._attention_shape, self._casts = dtype, attention_shape, casts
+    def __init__(self, dtype: torch.dtype, casts: Casts) -> None:
+        self._dtype, self._casts = dtype, casts
         #: By the id of a living copy's storage: its source and its strides.
         self._sources: dict[int, tuple[weakref.ref[Any], tuple[Tensor, Any]]] = {}
         hooks: Any = private.saved_tensor_hooks() or (Saved, Saved.unpack)
@@ -175,7 +162,7 @@ class _WideCopies:
     def pack(self, tensor: Tensor) -> tuple[Any, Any]:
         if found := self._sources.get(id(tensor.untyped_storage())):
             _, (source, strides) = found
-            if self._attention_shape is None and source.ndim > 2 and not source.is_contiguous():
+            if source.ndim > 2 and not source.is_contiguous():
                 source = source.detach().clone()  # As PyTorch does, so the model may overwrite it.
             return self._pack(source), (
                 strides,
@@ -183,8 +170,8 @@ class _WideCopies:
                 tensor.stride(),
                 tensor.storage_offset(),
             )
-        # A product saves only copies of its factors. Of attention's arrays, the result is narrow.
-        if tensor.dtype is not torch.float32 or self._attention_shape not in (None, tensor.shape):
+        # A product saves only copies of its factors.
+        if tensor.dtype is not torch.float32:
             return self._pack(tensor), None
         return self._pack(tensor.detach().to(self._dtype)), ()
 
