@@ -83,6 +83,10 @@ foreach(header IN LISTS row_headers)
   endforeach()
 endforeach()
 
+# Takes the tests for optional arrays out of the short loops.
+set_source_files_properties(${row_sources} PROPERTIES COMPILE_OPTIONS
+  "$<$<CXX_COMPILER_ID:GNU>:-funswitch-loops;--param=max-unswitch-insns=100>")
+
 # Compiles the kernels for one instruction set, if it is wanted. `feature` is a macro that the
 # compiler defines on a processor that has the set. The other arguments are its compiler flags.
 include(CheckCXXSymbolExists)

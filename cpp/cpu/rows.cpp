@@ -23,7 +23,7 @@ class RowRun {
       : call_(call),
         params_(call.params),
         kernel_(selected_kernels().rows[call.op]->of<T>()),
-        layout_(call.x, call.row_rank, kernel_.traits.is_local),
+        layout_(call.x, call.row_rank, kernel_.traits.is_local, kernel_.is_light),
         is_reduced_(call.reduction != Reduction::none),
         weights_(call.weights ? 1 : 0, layout_.length),
         shared_{shared_aux_row(0), shared_aux_row(1), shared_aux_row(2)},

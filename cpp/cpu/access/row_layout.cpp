@@ -10,6 +10,8 @@ namespace nonlin::cpu {
 namespace {
 
 constexpr int64_t kTileElements = 32768;
+/// Longer runs along memory gain a light op more than staying in the second-level cache does.
+constexpr int64_t kLightTileElements = 8 * kTileElements;
 constexpr int64_t kMaxGroupRows = 1024;
 /// Up to this length a row stays in the second-level cache, with what is kept of it.
 constexpr int64_t kLongestWholeRow = 65536;
@@ -20,7 +22,7 @@ constexpr int64_t kColumnBlock = 1024;
 constexpr int64_t kMinColumns = 8;
 
 /// Fewer elements would not pay for a tile of their own.
-constexpr int64_t kLeastNarrowTile = 1024;
+constexpr int64_t kLeastNarrowTile = 1024, kLeastUncopiedTile = 128;
 constexpr int64_t kWidestNarrowTile = 256;
 /// A tile that goes through buffers stays in the first-level cache with them.
 constexpr int64_t kBufferedTileElements = 4096;
@@ -39,7 +41,9 @@ int first_inner_axis(const ArrayView& view, int first_row_axis, int64_t step) {
   int first = first_row_axis;
   for (int axis = first_row_axis - 1; axis >= 0; --axis) {
     const int64_t stride = std::abs(view.strides[axis]);
-    if (stride > 0 && stride < step) {
+    // A slice may have left one of a few rows, with a stride that says nothing.
+    const bool is_lone = view.shape[axis] == 1 && stride == step && step > item_size(view.dtype);
+    if ((stride > 0 && stride < step) || is_lone) {
       first = axis;
     } else if (view.shape[axis] != 1) {
       break;
@@ -65,7 +69,8 @@ int64_t rows_side_by_side(const ArrayView& view, int first_row_axis, int64_t ste
 
 }  // namespace
 
-RowLayout::RowLayout(const ArrayView& lead, int row_rank, bool is_local) : row_rank_(row_rank) {
+RowLayout::RowLayout(const ArrayView& lead, int row_rank, bool is_local, bool is_light)
+    : row_rank_(row_rank) {
   const int first_row_axis = lead.rank() - row_rank;
   rows = lead.size_of_axes(0, first_row_axis);
   length = lead.size_of_axes(first_row_axis, lead.rank());
@@ -79,12 +84,15 @@ RowLayout::RowLayout(const ArrayView& lead, int row_rank, bool is_local) : row_r
   const auto whole_vectors = [&](int64_t elements) {
     return std::clamp(elements / length / kStep * kStep, kStep, kMaxGroupRows);
   };
+  const bool shuns_copies = is_light && !is_half(lead.dtype) && first_row_axis > 0 &&
+                            lead.strides[first_row_axis - 1] == item_size(lead.dtype);
+  const int64_t least_narrow = shuns_copies && room >= 16 ? kLeastUncopiedTile : kLeastNarrowTile;
   if (is_local) {
     kind = TileKind::rows;
     block_length = std::clamp<int64_t>(length, 1, kBufferedTileElements);
     group_rows = 1;
   } else if (length > kLongestTransposedRow && inner_axis < first_row_axis && 0 < inner_rows &&
-             inner_rows <= room && room < kWidestNarrowTile && length >= kLeastNarrowTile / room) {
+             inner_rows <= room && room < kWidestNarrowTile && length >= least_narrow / room) {
     kind = TileKind::narrow;
     line_room = room;
     outer_rank_ = inner_axis;
@@ -95,7 +103,7 @@ RowLayout::RowLayout(const ArrayView& lead, int row_rank, bool is_local) : row_r
     outer_rank_ = 0;
     if (length > 1 && side_by_side >= kStep) run_ = side_by_side;
     block_length = even_piece(length, kColumnBlock);
-    group_rows = whole_vectors(kTileElements);
+    group_rows = whole_vectors(shuns_copies ? kLightTileElements : kTileElements);
   } else if (length > 1 && length <= kLongestTransposedRow) {
     kind = TileKind::transposed;
     block_length = length;

@@ -23,8 +23,9 @@ enum class TileKind {
 class RowLayout {
  public:
   /// The last `row_rank` axes make a row. The strides of `lead` decide the direction of the work.
-  /// An op that `is_local` takes its rows one by one, and loses nothing by short blocks.
-  RowLayout(const ArrayView& lead, int row_rank, bool is_local = false);
+  /// An op that `is_local` takes its rows one by one, and loses nothing by short blocks. One
+  /// that `is_light` computes so little that a copy would take as long.
+  RowLayout(const ArrayView& lead, int row_rank, bool is_local, bool is_light);
 
   /// Numbers an array's elements so that those of a tile come in one run, or for `columns` in one
   /// for each place along the rows.

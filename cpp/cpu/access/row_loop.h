@@ -79,8 +79,10 @@ class RowLoop {
           finish_streaming();
         });
       };
-      for_each_index(layout_.groups, 1,
-                     [&](int, int64_t group) { run_group(group, 0, in_parallel, hooks); });
+      for_each_index(layout_.groups, 1, [&](int, int64_t group) {
+        run_group(group, 0, in_parallel, hooks);
+        return !should_stop();
+      });
     } else {
       const int parts = int(std::clamp<int64_t>(slabs(), 1, parts_));
       for_each_index(slabs(), parts, [&](int part, int64_t slab) {
@@ -88,9 +90,12 @@ class RowLoop {
           for_each_block(part, 0, layout_.blocks, backwards, visit);
         };
         const int64_t end = std::min(layout_.groups, (slab + 1) * slab_groups_);
-        for (int64_t group = slab * slab_groups_; group < end && !should_stop(); ++group) {
+        for (int64_t group = slab * slab_groups_; group < end; ++group) {
+          // A broadcast input can be far larger than its memory. Asking costs a small tile much.
+          if ((group % 16 == 15 || layout_.blocks > 1) && should_stop()) return false;
           run_group(group, part, in_turn, hooks);
         }
+        return true;
       });
     }
   }
@@ -101,11 +106,11 @@ class RowLoop {
   static constexpr int64_t kShortRow = 192;
   enum Buffer { kX, kOther, kKept, kOut, kPacked, kAux, kBuffers = kAux + kMaxAux };
 
+  /// A thread leaves out the rest once visit() has returned false.
   template <class Visit>
   static void for_each_index(int64_t count, int parts, Visit visit) {
     parallel_for(count, parts, [&](int part, int64_t begin, int64_t end) {
-      // A broadcast input can be far larger than its memory.
-      for (int64_t i = begin; i < end && !should_stop(); ++i) visit(part, i);
+      for (int64_t i = begin; i < end && visit(part, i);) ++i;
       finish_streaming();
     });
   }

@@ -14,9 +14,21 @@ namespace nonlin::NL_ISA {
 /// cache.
 inline constexpr int64_t kBatchElements = 1024;
 
+/// What a sweep calls between the blocks of a stage's terms.
+template <class Stage>
+NL_INLINE auto carry_of(Stage& stage) {
+  if constexpr (requires { stage.totals[0].carry(); }) {
+    return [&]() NL_LAMBDA { stage.carry(); };
+  } else {
+    return kNothing;
+  }
+}
+
 template <class Stage>
 NL_INLINE void run_alone(Stage stage) {
-  stage.sweep.for_each([&](auto position) NL_LAMBDA { stage.visit(stage.sweep.cursor(position)); });
+  stage.start();
+  stage.sweep.for_each([&](auto position) NL_LAMBDA { stage.visit(stage.sweep.cursor(position)); },
+                       carry_of(stage));
   stage.finish();
 }
 
@@ -30,8 +42,13 @@ struct Stages {
     Result result{f.op, sweep};
     result.finish();
     if constexpr (Function::has_result) {
-      if (sweep.tile.out)
-        sweep.fill(sweep.tile.out, [&](auto at) NL_LAMBDA { return result.value(at); });
+      if (!sweep.tile.out) return;
+      const auto value = [&](auto at) NL_LAMBDA { return result.value(at); };
+      if constexpr (std::is_same_v<Sweep, SingleRow<typename Function::V, Fit::overlapping>>) {
+        sweep.fill_aligned(sweep.tile.out, value, Function::may_repeat);
+      } else {
+        sweep.fill(sweep.tile.out, value, kNothing, kNothing);
+      }
     }
   }
 };
@@ -45,14 +62,15 @@ NL_INLINE void run_overlapped(Function f, int64_t count, Make make) {
     typename S::Maximum maximum{f.op, make(i + 1 < count ? i + 1 : i, 0)};
     typename S::Sums sums{f.op, make(i, 0)};
     typename S::Result result{f.op, make(i - 1, 0)};
-    result.finish();
-    sums.sweep.for_each([&](auto position) NL_LAMBDA {
-      maximum.visit(maximum.sweep.cursor(position));
-      // This comes before the sums, which overwrite what was kept for it.
-      auto at = result.sweep.cursor(position);
-      at.store(sums.sweep.tile.out, result.value(at));
-      sums.visit(sums.sweep.cursor(position));
-    });
+    result.finish(), maximum.start(), sums.start();
+    // The result comes before the sums, which overwrite what was kept for it.
+    result.sweep.fill(
+        sums.sweep.tile.out, [&](auto at) NL_LAMBDA { return result.value(at); },
+        [&](auto position) NL_LAMBDA {
+          maximum.visit(maximum.sweep.cursor(position));
+          sums.visit(sums.sweep.cursor(position));
+        },
+        carry_of(sums));
     maximum.finish();
     sums.finish();
   }
@@ -68,51 +86,70 @@ NL_INLINE void run_in_batches(Function f, int64_t count, int64_t batch, Make mak
   const bool overlaps = kMayOverlap && count > 1 && tile.does_sums && tile.out;
   for (int64_t first = 0, end; first < count; first = end) {
     end = overlaps ? 1 : first + batch < count ? first + batch : count;
-    if (tile.does_sums) {
-      for (int64_t i = first; i < end + overlaps; ++i)
+    if constexpr (Function::has_sums_stage) {
+      for (int64_t i = first; Function::kTraits.needs_max && tile.does_sums && i < end + overlaps;
+           ++i)
         run_alone(typename S::Maximum{f.op, make(i, i - first)});
-      for (int64_t i = first; i < end; ++i) run_alone(typename S::Sums{f.op, make(i, i - first)});
+      for (int64_t i = first; tile.does_sums && i < end; ++i)
+        run_alone(typename S::Sums{f.op, make(i, i - first)});
     }
     if constexpr (kMayOverlap) {
       if (overlaps) run_overlapped(f, count, make), first = count - 1, end = count;
     }
-    if (tile.does_result) {
-      for (int64_t i = first; i < end; ++i) S::run_result(f, make(i, i - first));
+    if constexpr (Function::has_result_stage) {
+      for (int64_t i = first; tile.does_result && i < end; ++i)
+        S::run_result(f, make(i, i - first));
     }
   }
 }
 
-/// Many short rows side by side, with little to compute: goes along memory through all the sweeps,
-/// a few places of the rows at a time. Sweep by sweep, each place would be a stream of its own, and
-/// streams that are a power of two apart evict each other. The bits are the same.
+/// Many rows side by side, with little to compute: goes along memory through all the sweeps, a
+/// block of places at a time. Sweep by sweep, each place would be a stream of its own, and streams
+/// that are a power of two apart evict each other. The bits are the same.
 template <class Function, class Make>
 NL_INLINE void run_along_memory(Function f, int64_t count, Make make) {
   using S = Stages<Function, decltype(make(0, 0))>;
-  constexpr int64_t kSweeps = 32, kPlaces = 4;
+  constexpr int64_t kSweeps = 64;
   const auto& tile = make(0, 0).tile;
+  // A narrow tile fetches its result during the sums, and the next tile during the result.
+  const int64_t next = tile.line_room ? tile.length * tile.stride : 0;
   decltype(S::Sums::totals) totals[kSweeps];
   for (int64_t first = 0; first < count; first += kSweeps) {
-    const auto for_each_piece = [&](auto visit) NL_LAMBDA {
-      for (int64_t begin = 0; begin < tile.length; begin += kPlaces) {
-        const int64_t end = begin + kPlaces < tile.length ? begin + kPlaces : tile.length;
+    const auto for_each_piece = [&](int64_t places, auto visit) NL_LAMBDA {
+      for (int64_t begin = 0; begin < tile.length; begin += places) {
+        const int64_t end = begin + places < tile.length ? begin + places : tile.length;
         for (int64_t i = 0; i < kSweeps && first + i < count; ++i) {
-          visit(make(first + i, 0), totals[i], begin, end);
+          const auto sweep = make(first + i, 0);
+          const auto for_each_place = [&](auto take) NL_LAMBDA {
+            for (int64_t at = begin; at < end; ++at)
+              take(sweep.cursor(Position<Fit::whole>{at, 1}));
+          };
+          visit(sweep, for_each_place, totals[i], begin == 0, end == tile.length);
         }
       }
     };
-    for_each_piece([&](auto sweep, auto& so_far, int64_t begin, int64_t end) NL_LAMBDA {
+    for_each_piece(kPlainTerms, [&](auto sweep, auto for_each_place, auto& so_far, bool is_first,
+                                    bool is_last) NL_LAMBDA {
       typename S::Sums sums{f.op, sweep};
-      if (begin > 0) for_each_sum(f.op, [&](int i) NL_LAMBDA { sums.totals[i] = so_far[i]; });
-      for (int64_t at = begin; at < end; ++at) sums.visit(sweep.cursor(Position<false>{at, 1}));
-      for_each_sum(f.op, [&](int i) NL_LAMBDA { so_far[i] = sums.totals[i]; });
-      if (end == tile.length) sums.finish();
+      sums.start();
+      for_each_place([&](auto at) NL_LAMBDA {
+        if (next) at.prefetch(tile.out);
+        sums.visit(at);
+      });
+      sums.for_each([&](int i) NL_LAMBDA {
+        auto& own = sums.totals[i];
+        if (!is_first) own.sum = so_far[i].sum, own.lost = so_far[i].lost;
+        if (!is_last) own.carry(), so_far[i].sum = own.sum, so_far[i].lost = own.lost;
+      });
+      if (is_last) sums.finish();
     });
-    for_each_piece([&](auto sweep, auto&, int64_t begin, int64_t end) NL_LAMBDA {
+    for_each_piece(4, [&](auto sweep, auto for_each_place, auto&, bool, bool) NL_LAMBDA {
       typename S::Result result{f.op, sweep};
-      for (int64_t at = begin; at < end; ++at) {
-        auto cursor = sweep.cursor(Position<false>{at, 1});
-        cursor.store(tile.out, result.value(cursor));
-      }
+      for_each_place([&](auto at) NL_LAMBDA {
+        if (next) at.prefetch(tile.x + next);
+        if (next && tile.other) at.prefetch(tile.other + next);
+        at.store(tile.out, result.value(at));
+      });
     });
   }
 }
@@ -128,19 +165,19 @@ __attribute__((noinline)) void out_of_line(const Params& params, const cpu::RowT
 }
 
 /// The room that what a sweep keeps takes, if it moves so far along at a time.
-template <class T>
-NL_INLINE int64_t kept_room(const cpu::RowTile<T>& tile, int64_t step) {
-  return (tile.length + step - 1) / step * Vec<T>::size;
+template <class V>
+NL_INLINE int64_t kept_room(int64_t length, int64_t step) {
+  return (length + step - 1) / step * V::size;
 }
 
 template <class Function, class T>
 NL_INLINE void run_columns(const Params& params, const cpu::RowTile<T>& given) {
-  using V = Vec<T>;
+  using V = typename Function::V;
   using Tile = cpu::RowTile<T>;
   if (given.line_room && 2 * given.line_room <= V::size) {
     return out_of_line<Function>(params, given, [](Function f, Tile& tile) NL_LAMBDA {
       run_in_batches(f, 1, 1, [&](int64_t, int64_t) NL_LAMBDA {
-        return FoldedColumns<T>{tile, V::size / tile.line_room};
+        return FoldedColumns<V>{tile, V::size / tile.line_room};
       });
     });
   }
@@ -150,13 +187,12 @@ NL_INLINE void run_columns(const Params& params, const cpu::RowTile<T>& given) {
                        (!given.out || (given.out != given.x && given.out != given.other));
   const int64_t whole = (given.rows + (repeats ? V::size - 1 : 0)) / V::size;
   out_of_line<Function>(params, given, [=](Function f, Tile& tile) NL_LAMBDA {
-    const int64_t each = kept_room(tile, 1);
+    const int64_t each = kept_room<V>(tile.length, 1);
     const auto sweep = [&](int64_t i, int64_t slot) NL_LAMBDA {
-      return Columns<T, false>{tile, i * V::size < last ? i * V::size : last, slot * each};
+      return Columns<V, false>{tile, i * V::size < last ? i * V::size : last, slot * each};
     };
     if constexpr (Function::may_go_along_memory) {
-      if (tile.stride * sizeof(T) % 2048 == 0 && tile.rows * sizeof(T) >= 512 && tile.length >= 6 &&
-          tile.does_sums && tile.out) {
+      if (tile.length >= 6 && tile.does_sums && tile.out) {
         tile.prefetch_distance = 0;
         return run_along_memory(f, whole, sweep);
       }
@@ -166,52 +202,42 @@ NL_INLINE void run_columns(const Params& params, const cpu::RowTile<T>& given) {
   if (whole * V::size >= given.rows) return;
   out_of_line<Function>(params, given, [=](Function f, Tile& tile) NL_LAMBDA {
     run_in_batches(f, 1, 1, [&](int64_t, int64_t) NL_LAMBDA {
-      return Columns<T, true>{tile, whole * V::size, 0};
+      return Columns<V, true>{tile, whole * V::size, 0};
     });
   });
 }
 
-template <class Function, class T>
+template <class Function, bool kFitOne, class T>
 NL_INLINE void run_bundles(const Params& params, const cpu::RowTile<T>& given) {
-  using V = Vec<T>;
-  using Tile = cpu::RowTile<T>;
-  const int64_t whole = given.rows / V::registers;
-  if (given.length <= V::width) {
-    out_of_line<Function>(params, given, [=](Function f, Tile& tile) NL_LAMBDA {
-      run_in_batches(f, whole, kBatchElements / V::size, [&](int64_t i, int64_t slot) NL_LAMBDA {
-        return RowBundle<T, true>{tile, i * V::registers, slot * V::size};
-      });
-    });
-  } else {
-    out_of_line<Function>(params, given, [=](Function f, Tile& tile) NL_LAMBDA {
-      const int64_t each = kept_room(tile, V::width);
-      run_in_batches(f, whole, 1 + kBatchElements / each, [&](int64_t i, int64_t slot) NL_LAMBDA {
-        return RowBundle<T>{tile, i * V::registers, slot * each};
-      });
-    });
-  }
-  if (given.rows % V::registers == 0) return;
-  out_of_line<Function>(params, given, [=](Function f, Tile& tile) NL_LAMBDA {
-    run_in_batches(f, tile.rows % V::registers, 1, [&](int64_t i, int64_t) NL_LAMBDA {
-      return RowBundle<T, false, 0>{tile, whole * V::registers + i, 0};
+  using V = typename Function::V;
+  out_of_line<Function>(params, given, [](Function f, cpu::RowTile<T>& tile) NL_LAMBDA {
+    const int64_t whole = tile.rows / V::registers, count = whole + tile.rows % V::registers;
+    const int64_t each = kFitOne ? V::size : kept_room<V>(tile.length, V::width);
+    run_in_batches(f, count, 1 + kBatchElements / each, [&](int64_t i, int64_t slot) NL_LAMBDA {
+      const int64_t first_row = i < whole ? i * V::registers : whole * (V::registers - 1) + i;
+      return RowBundle<V, kFitOne>{{}, tile, first_row, i < whole, slot * each};
     });
   });
 }
 
-template <class Function, class T>
+template <class Wide, class T>
 NL_INLINE void run_stages(const Params& params, const cpu::RowTile<T>& given) {
-  using V = Vec<T>;
-  if constexpr (Function::has_columns) {
+  using Function = typename Wide::ForLongSweeps;
+  using V = typename Function::V;
+  if constexpr (Wide::has_columns) {
     if (given.columns) return run_columns<Function>(params, given);
   }
-  if constexpr (Function::kIsTuned) {
-    if (given.length <= Function::kMaxBundled * V::width)
-      return run_bundles<Function>(params, given);
+  if constexpr (Wide::kIsTuned) {
+    if (given.length <= V::width) return run_bundles<Wide, true>(params, given);
+    if (given.length <= Wide::kMaxBundled * V::width)
+      return run_bundles<Wide, false>(params, given);
   }
   out_of_line<Function>(params, given, [](Function f, cpu::RowTile<T>& tile) NL_LAMBDA {
-    const int64_t each = kept_room(tile, V::size), batch = 1 + kBatchElements / (each + 1);
+    const int64_t each = kept_room<V>(tile.length, V::size),
+                  batch = 1 + kBatchElements / (each + 1);
     run_in_batches<Function::overlaps>(f, tile.rows, batch, [&](int64_t i, int64_t slot) NL_LAMBDA {
-      return SingleRow<T>{tile, i, slot * each};
+      return SingleRow<V, Wide::kIsTuned ? Fit::overlapping : Fit::ragged>{
+          {}, tile, i, slot * each};
     });
   });
 }

@@ -10,9 +10,13 @@ namespace {
 
 using namespace cpu;
 
-template <template <class> class Function, class T>
+/// An op that rescales runs its stages apart. Each part is compiled without the others' branches.
+enum class Part { all, sums, fewer_sums, result };
+
+template <template <class> class Function, class Vector, Part kPart = Part::all>
 struct RowStages {
-  using V = Vec<T>;
+  using V = Vector;
+  using T = typename V::Scalar;
   using Op = Function<V>;
   using Info = RowOpInfo<Op, V>;
   using Row = typename Info::Row;
@@ -21,7 +25,19 @@ struct RowStages {
   /// the hardware's own prefetching is enough along a row.
   static constexpr bool kIsCheap = !kTraits.needs_max;
   /// The registers in a row of a bundle. Each costs a rounding, which longer rows compensate.
-  static constexpr int kMaxBundled = kIsCheap && Info::has_result && !Info::rescales ? 4 : 12;
+  static constexpr int kMaxBundled = kPart == Part::result                             ? 2
+                                     : kIsCheap && Info::has_result && !Info::rescales ? 4
+                                                                                       : 12;
+  static constexpr bool has_result_stage = kPart == Part::all || kPart == Part::result;
+  /// A cheap op has no long chains to interleave, and more registers than two would spill.
+  using ForLongSweeps = RowStages<
+      Function,
+      Vec<T,
+          kIsCheap && has_result_stage && !kTraits.is_local && kInterleave >= 2 ? 2 : kInterleave>,
+      kPart>;
+  static constexpr bool has_sums_stage = kPart != Part::result;
+  /// A bit for each sum of Part::fewer_sums: those that are not known, or else the first.
+  static constexpr unsigned kFewerSums = kTraits.has_other ? ~kTraits.moment_sums : 1;
   /// To keep the build short, the others have only the general loops.
   static constexpr bool kIsTuned = kInterleave > 1 && !kTraits.is_rare;
   static constexpr bool has_columns = !kTraits.is_local;
@@ -44,8 +60,8 @@ struct RowStages {
     if constexpr (kWhich >= kTraits.aux_count) {
       return absent;
     } else {
-      if (given.data)
-        return given.is_shared ? sweep.load_shared(at, given.data) : at.load(given.data);
+      if (given.data) [[likely]]
+        return sweep.load_aux(at, given);
       return kTraits.has_mask && kWhich == 0 ? at.masked(absent) : absent;
     }
   }
@@ -95,6 +111,7 @@ struct RowStages {
     Sweep sweep;
     V so_far = -V::largest;
 
+    NL_INLINE void start() {}
     NL_INLINE void visit(auto at) {
       if constexpr (kTraits.needs_max) so_far = max(key_of(op, element(sweep, at)), so_far);
     }
@@ -108,33 +125,51 @@ struct RowStages {
     const Op& op;
     Sweep sweep;
     typename Info::Known about_row = known(sweep);
-    typename Sweep::Total totals[kTraits.sums] = {};
+    const T* written = sweep.tile.out && !sweep.tile.stream ? sweep.tile.out : sweep.tile.x;
+    /// An initializer would be a loop, and keep them in memory.
+    struct Totals {
+      typename Sweep::Total each[kTraits.sums];
+      NL_INLINE auto& operator[](int i) { return each[i]; }
+    } totals;
 
+    NL_INLINE Sums(const Op& given, Sweep along) : op(given), sweep(along) {}
+    NL_INLINE void start() {
+      for_each_of(~0u, [&](int i) NL_LAMBDA { totals[i].clear(); });
+    }
     NL_INLINE void visit(auto at) {
       const RowTile<T>& tile = sweep.tile;
       // Keeps the memory busy while the core is: with later inputs, and with this place's result.
-      if ((Sweep::is_strided || !kIsCheap || kTraits.is_local) && tile.prefetch_distance != 0 &&
-          !Info::rescales) {
+      if (Info::rescales) {
+        at.prefetch(written);
+      } else if ((Sweep::is_strided || !kIsCheap || kTraits.is_local) && tile.prefetch_distance) {
         at.prefetch(tile.x + tile.prefetch_distance);
         if (kIsCheap && kTraits.has_other) at.prefetch(tile.other + tile.prefetch_distance);
-        if (tile.out && !tile.stream) at.prefetch(tile.out);
+        at.prefetch(written);
       }
-      if (Info::rescales && tile.prefetch_distance != 0 && tile.out && !tile.stream)
-        at.prefetch(tile.out);
       V terms[kTraits.sums];
       V kept = reduce_element(op, element(sweep, at), about_row, terms);
       if (Info::keeps && tile.kept) kept.store(tile.kept + at.kept);
-      for_each_unknown([&](int i)
-                           NL_LAMBDA { totals[i].add(kMasks ? at.masked(terms[i]) : terms[i]); });
+      for_each([&](int i)
+                   NL_LAMBDA { totals[i].add(at.once(kMasks ? at.masked(terms[i]) : terms[i])); });
+    }
+    NL_INLINE void carry() {
+      for_each([&](int i) NL_LAMBDA { totals[i].carry(); });
     }
     NL_INLINE void finish() {
-      for_each_unknown([&](int i) NL_LAMBDA { sweep.put_sum(kSums + i, totals[i]); });
+      for_each([&](int i) NL_LAMBDA { sweep.put_sum(kSums + i, totals[i]); });
     }
-    NL_INLINE void for_each_unknown(auto take) const {
-      constexpr unsigned kMayBeKnown = kTraits.has_other ? kTraits.moment_sums : 0;
-      for_each_sum(op, [&](int i) NL_LAMBDA {
-        if (!(kMayBeKnown >> i & 1) || !sweep.tile.knows_moments) take(i);
-      });
+
+    NL_INLINE void for_each(auto take) const {
+      if constexpr (kPart == Part::all) {
+        for_each_sum(op, take);
+      } else {
+        for_each_of(kPart == Part::sums ? ~0u : kFewerSums, take);
+      }
+    }
+    static NL_INLINE void for_each_of(unsigned sums, auto take) {
+      [&]<int... kSum>(std::integer_sequence<int, kSum...>) NL_LAMBDA {
+        ((sums >> kSum & 1 ? take(kSum) : void()), ...);
+      }(std::make_integer_sequence<int, kTraits.sums>());
     }
   };
 
@@ -147,7 +182,7 @@ struct RowStages {
 
     NL_INLINE V value(auto at) {
       const RowTile<T>& tile = sweep.tile;
-      if (Info::rescales && tile.prefetch_distance != 0) {
+      if (Info::rescales) {
         at.prefetch(tile.x + tile.prefetch_distance);
         if (kTraits.has_other) at.prefetch(tile.other + tile.prefetch_distance);
       }
@@ -177,7 +212,11 @@ struct RowStages {
   static void run(const Params& params, const RowTile<T>& tile) {
     if constexpr (Info::rescales) {
       Rescaling<Function, T>::run(params, tile, [&](const RowTile<T>& chunk) NL_LAMBDA {
-        run_stages<RowStages>(params, chunk);
+        if (chunk.does_result)
+          return run_stages<RowStages<Function, V, Part::result>>(params, chunk);
+        if (kTraits.has_other ? chunk.knows_moments : make_op<Op>(params).sums_in_use() == 1)
+          return run_stages<RowStages<Function, V, Part::fewer_sums>>(params, chunk);
+        run_stages<RowStages<Function, V, Part::sums>>(params, chunk);
       });
     } else {
       run_once(params, tile);
@@ -193,7 +232,7 @@ struct RowStages {
     if constexpr (Info::has_value) {
       Op op = make_op<Op>(params);
       for (int64_t row = 0; finishes_apart && tile.does_result && row < tile.rows; row += V::size) {
-        Columns<T, false> sweep{tile, row, 0};
+        Columns<V, false> sweep{tile, row, 0};
         publish(finish(op, sweep), sweep);
       }
     }
@@ -223,8 +262,8 @@ struct RowStages {
                     bool may_rescale) {
     Op op = make_op<Op>(params);
     for (int64_t row = 0; row < tile.rows; row += tile.columns ? V::size : 1) {
-      tile.columns ? merge_sweep(op, Columns<T, false>{tile, row, 0}, blocks)
-                   : merge_sweep(op, SingleRow<T>{tile, row, 0}, blocks);
+      tile.columns ? merge_sweep(op, Columns<V, false>{tile, row, 0}, blocks)
+                   : merge_sweep(op, SingleRow<V, Fit::ragged>{{}, tile, row, 0}, blocks);
     }
     if constexpr (Info::rescales)
       return Rescaling<Function, T>::conclude(make_op<Function<Register<T>>>(params), tile, blocks,
@@ -241,13 +280,14 @@ struct RowStages {
             Info::has_value,
             Info::has_batch_sums,
             Info::rescales,
-            overlaps};
+            overlaps,
+            may_go_along_memory};
   }
 };
 
 template <template <class> class Function>
 constexpr RowKernels row_kernels() {
-  return {RowStages<Function, float>::kernel(), RowStages<Function, double>::kernel()};
+  return {RowStages<Function, Vec<float>>::kernel(), RowStages<Function, Vec<double>>::kernel()};
 }
 
 }  // namespace

@@ -77,6 +77,8 @@ struct RowKernel {
   bool keeps, has_result, has_value, has_batch_sums, rescales;
   /// Whether it works on three long rows at once. For a loss that was measured to be slower.
   bool overlaps;
+  /// Whether it goes along memory through rows that lie side by side.
+  bool is_light;
 };
 
 struct RowKernels {

@@ -1,17 +1,19 @@
 // Four ways to take vectors through some of a tile's rows, with one interface:
 //
-//   for_each(visit)       calls visit(position) until the rows are covered
-//   cursor(position)      where the vector at that position is
-//   fill(out, value)      stores value(cursor) at every position
-//   Total                 a sum that keeps its accuracy
-//   put_sum(field, sum)   stores each row's total
-//   put_max(field, x)     stores each row's maximum, of what was kept lane by lane
-//   put(field, x)         stores each row's number, which all its lanes hold
-//   get(field)            each row's number, in the lanes that hold that row
-//   load_shared(at, run)  loads from a run with one number for each place, which all rows share
-//   add_shared(at, ...)   adds to such a run
+//   for_each(visit, carry)    calls visit(position) until the rows are covered, and in between
+//                             carry(), if that is given, whenever the sums have had enough terms
+//   cursor(position)          where the vector at that position is
+//   fill(out, value, ...)     stores value(cursor) at every position, and does a for_each too
+//   Total                     a sum that keeps its accuracy
+//   put_sum(field, sum)       stores each row's total
+//   put_max(field, x)         stores each row's maximum, of what was kept lane by lane
+//   put(field, x)             stores each row's number, which all its lanes hold
+//   get(field)                each row's number, in the lanes that hold that row
+//   load_aux(at, aux)         loads an auxiliary input
+//   add_shared(at, run, x)    adds to a run with one number for each place, which all rows share
 //
-// A cursor is a Place with `kept`, where its whole vector may be kept from one step to the next.
+// A cursor is a Place with `kept`, where its whole vector may be kept from one step to the next,
+// and once(x), which zeroes the lanes that another position covers too.
 #pragma once
 
 #include "cpu/kernels/rows.h"
@@ -21,162 +23,230 @@
 
 namespace nonlin::NL_ISA {
 
-/// How far along the rows, and how many elements are left of them where a vector's worth is not.
-/// The count is taken with a mask, which tells the compiler its range.
-template <bool kRagged>
+/// So many terms are added plainly, before their sum goes into a compensated one.
+inline constexpr int64_t kPlainTerms = 8;
+
+/// `Part` is V, or one register into which those of V are added.
+template <class Part>
+struct BlockSum {
+  Part block, sum, lost;
+
+  NL_INLINE void clear() { block = sum = lost = 0; }
+  template <class V>
+  NL_INLINE void add(V terms) {
+    if constexpr (std::is_same_v<V, Part>) {
+      block = block + terms;
+    } else {
+      block = block + across_registers(terms, kAdd);
+    }
+  }
+  NL_INLINE void carry() {
+    CompensatedSum<Part> both{sum, lost};
+    both.add(block);
+    block = 0, sum = both.sum, lost = both.lost;
+  }
+  NL_INLINE Part value() const { return CompensatedSum<Part>{sum + block, lost}.value(); }
+};
+
+/// A row's last vector is ragged, or else it ends with the row and overlaps the one before. That
+/// needs no masked load or store, which are slow on AVX2.
+enum class Fit { whole, ragged, overlapping };
+
+/// How far along the rows, and how many of the vector's elements are new.
+template <Fit kFit>
 struct Position {
   int64_t along, count;
 };
 
-template <int kLength, class Visit>
-NL_INLINE void for_each_position(int64_t length, Visit visit) {
-  int64_t along = 0;
-  for (; along + kLength <= length; along += kLength) visit(Position<false>{along, kLength});
-  if constexpr (kLength > 1)
-    if (along < length) visit(Position<true>{along, length & (kLength - 1)});
+template <int kLength, Fit kFit>
+NL_INLINE Position<kFit> last_position(int64_t length) {
+  // The mask tells the compiler the count's range.
+  const int64_t count = ((length - 1) & (kLength - 1)) + 1;
+  if (kFit == Fit::overlapping) return {length - kLength, count};
+  return length ? Position<kFit>{length - count, count} : Position<kFit>{0, 0};
 }
 
-template <class V, bool kRagged>
-struct Cursor : Place<V, kRagged> {
+inline constexpr auto kNothing = [](auto...) NL_LAMBDA {};
+
+template <int kLength, class Carry>
+NL_INLINE void for_each_whole(int64_t along, int64_t end, auto visit, Carry carry) {
+  constexpr bool kCarries = !std::is_same_v<const Carry, decltype(kNothing)>;
+  for (;; carry()) {
+    const int64_t limit = along + kPlainTerms * kLength;
+    for (const int64_t stop = kCarries && limit < end ? limit : end; along < stop; along += kLength)
+      visit(Position<Fit::whole>{along, kLength});
+    if (along >= end) return;
+  }
+}
+
+/// What the sweeps that go along their rows have in common. They step by kLength elements.
+template <class Sweep, int kLength, Fit kEnd>
+struct AlongRows {
+  NL_INLINE const Sweep& self() const { return static_cast<const Sweep&>(*this); }
+  NL_INLINE Position<kEnd> last() const { return last_position<kLength, kEnd>(self().tile.length); }
+
+  template <class Carry = decltype(kNothing)>
+  NL_INLINE void for_each(auto visit, Carry carry = {}) const {
+    if (!Sweep::kFitsOne) for_each_whole<kLength>(0, self().tile.length - kLength, visit, carry);
+    visit(last());
+  }
+  /// The last vector is computed first, since `out` may be an input.
+  NL_INLINE void fill(auto* out, auto value, auto visit, auto carry) const {
+    auto at_end = value(self().cursor(last()));
+    for_each(
+        [&]<Fit kFit>(Position<kFit> position) NL_LAMBDA {
+          auto at = self().cursor(position);
+          if constexpr (kFit == Fit::whole) {
+            at.store(out, value(at));
+          } else {
+            at.store(out, at_end);
+          }
+          visit(position);
+        },
+        carry);
+  }
+};
+
+template <class V, Fit kFit>
+struct Cursor : Place<V, kFit == Fit::ragged> {
   int64_t kept, along;
+
+  NL_INLINE V once(V x) const {
+    if constexpr (kFit != Fit::overlapping) return x;
+    V lanes = lane_numbers<V>(std::make_integer_sequence<int, V::size>());
+    return select(lanes >= typename V::Scalar(V::size - this->count), x, 0);
+  }
 };
 
 /// Short rows: each register takes one, so that their reductions overlap. Rows that `kFitOne`
-/// register need no loop. A row that is left over after the full bundles fills one alone, with
-/// kRowStep 0.
-template <class T, bool kFitOne = false, int kRowStep = 1>
-struct RowBundle {
-  using V = Vec<T>;
+/// register need no loop. A row that is left over after the full bundles fills one alone, with a
+/// `row_step` of 0.
+template <class V, bool kFitOne>
+struct RowBundle
+    : AlongRows<RowBundle<V, kFitOne>, V::width, kFitOne ? Fit::ragged : Fit::overlapping> {
+  using T = typename V::Scalar;
   using R = Register<T>;
-  using Total = PlainSum<V>;
-  static constexpr bool is_strided = true;
+  static constexpr bool is_strided = true, kFitsOne = kFitOne;
+  /// The rows are too short for a carry.
+  struct Total {
+    V sum;
+    NL_INLINE void clear() { sum = 0; }
+    NL_INLINE void add(V terms) { sum = sum + terms; }
+  };
 
   const cpu::RowTile<T>& tile;
-  int64_t first_row, first_kept;
+  int64_t first_row, row_step, first_kept;
 
-  template <bool kRagged>
+  template <Fit kFit>
   struct Cursors {
-    static constexpr bool is_ragged = kRagged;
+    static constexpr bool is_ragged = kFit == Fit::ragged;
     int64_t offset, step, count, kept, in_order, along;
 
-    NL_INLINE Place<R, kRagged> in(int index) const { return {offset + index * step, count}; }
+    NL_INLINE Cursor<R, kFit> in(int index) const { return {{offset + index * step, count}, 0, 0}; }
     NL_INLINE V load(const T* run, double fill = 0) const {
       return V::generate([&](int index) NL_LAMBDA { return in(index).load(run, fill); });
     }
-    NL_INLINE V masked(V values) const {
-      return V::generate([&](int index)
-                             NL_LAMBDA { return in(index).masked(R::of(values.r[index])); });
+    NL_INLINE V masked(V x) const {
+      return V::generate([&](int index) NL_LAMBDA { return in(0).masked(R::of(x.r[index])); });
+    }
+    NL_INLINE V once(V x) const {
+      return V::generate([&](int index) NL_LAMBDA { return in(0).once(R::of(x.r[index])); });
     }
     NL_INLINE void store(T* run, V values) const {
       values.for_each_register([&](int index, R part) NL_LAMBDA { in(index).store(run, part); });
     }
     /// The bundle's memory in its own order, which is not the order of the cursors.
     NL_INLINE void prefetch(const T* run) const {
-      if constexpr (!kRagged) Place<V, false>{in_order, V::size}.prefetch(run);
+      if constexpr (!is_ragged) Place<V, false>{in_order, V::size}.prefetch(run);
     }
   };
 
-  NL_INLINE void for_each(auto visit) const {
-    if constexpr (kFitOne) {
-      visit(Position<true>{0, tile.length & (2 * V::width - 1)});
-    } else {
-      for_each_position<V::width>(tile.length, visit);
-    }
-  }
-  template <bool kRagged>
-  NL_INLINE Cursors<kRagged> cursor(Position<kRagged> at) const {
+  template <Fit kFit>
+  NL_INLINE Cursors<kFit> cursor(Position<kFit> at) const {
+    const int64_t slot = kFit == Fit::overlapping ? tile.length - at.count : at.along;
     return {first_row * tile.stride + at.along,
-            kRowStep * tile.stride,
+            row_step * tile.stride,
             at.count,
-            first_kept + at.along * V::registers,
-            first_row * tile.stride + at.along * V::registers,
+            first_kept + slot * V::registers,
+            first_row * tile.stride + slot * V::registers,
             at.along};
   }
-  template <bool kRagged>
-  NL_INLINE V load_shared(Cursors<kRagged> at, const T* run) const {
-    R shared = Place<R, kRagged>{at.along, at.count}.load(run);
-    return V::generate([&](int) NL_LAMBDA { return shared; });
+  NL_INLINE V load_aux(auto at, cpu::RowAux<T> aux) const {
+    const int64_t is_own = !aux.is_shared;
+    at.offset = is_own * first_row * tile.stride + at.along, at.step *= is_own;
+    return at.load(aux.data);
   }
-  template <bool kRagged>
-  NL_INLINE void add_shared(Cursors<kRagged> at, T* run, V terms) const {
-    Place<R, kRagged> place{at.along, at.count};
-    place.store(run,
-                place.load(run) + (kRowStep ? across_registers(terms, kAdd) : R::of(terms.r[0])));
-  }
-  template <class Value>
-  NL_INLINE void fill(T* out, Value value) const {
-    for_each([&](auto position)
-                 NL_LAMBDA { cursor(position).store(out, value(cursor(position))); });
+  template <Fit kFit>
+  NL_INLINE void add_shared(Cursors<kFit> at, T* run, V terms) const {
+    Cursor<R, kFit> place{{at.along, at.count}, 0, 0};
+    R sum = row_step ? across_registers(terms, kAdd) : R::of(terms.r[0]);
+    place.store(run, place.load(run) + place.once(sum));
   }
 
   NL_INLINE T* numbers(int64_t field) const { return tile.fields + field * tile.pitch + first_row; }
   NL_INLINE void put_lanes(int64_t field, R each) const {
-    *numbers(field) = each.r[0][0];
-    if (kRowStep) memcpy(numbers(field), &each, V::registers * sizeof(T));
+    row_step ? void(memcpy(numbers(field), &each, V::registers * sizeof(T)))
+             : void(*numbers(field) = each.r[0][0]);
   }
-  NL_INLINE void put_sum(int64_t field, const Total& sum) const {
-    put_lanes(field, across_lanes_of_each(sum.value(), kAdd));
+  NL_INLINE void put_sum(int64_t field, const Total& total) const {
+    put_lanes(field, across_lanes_of_each(total.sum, kAdd));
   }
   NL_INLINE void put_max(int64_t field, V x) const {
     put_lanes(field, across_lanes_of_each(x, kMax));
   }
   NL_INLINE void put(int64_t field, V x) const {
     x.for_each_register([&](int index, R part)
-                            NL_LAMBDA { numbers(field)[index * kRowStep] = part.r[0][0]; });
+                            NL_LAMBDA { numbers(field)[index * row_step] = part.r[0][0]; });
   }
   NL_INLINE V get(int64_t field) const {
-    return V::generate([&](int index) NL_LAMBDA { return R(numbers(field)[index * kRowStep]); });
+    return V::generate([&](int index) NL_LAMBDA { return R(numbers(field)[index * row_step]); });
   }
 };
 
 /// A longer row, along which all the registers go together.
-template <class T>
-struct SingleRow {
-  using V = Vec<T>;
-  using R = Register<T>;
-  static constexpr bool is_strided = false;
-  struct Total {
-    CompensatedSum<R> sum;
-    NL_INLINE void add(V terms) { sum.add(across_registers(terms, kAdd)); }
-  };
+template <class V, Fit kEnd>
+struct SingleRow : AlongRows<SingleRow<V, kEnd>, V::size, kEnd> {
+  using T = typename V::Scalar;
+  using Total = BlockSum<Register<T>>;
+  static constexpr bool is_strided = false, kFitsOne = false;
 
   const cpu::RowTile<T>& tile;
   int64_t row, first_kept;
 
-  NL_INLINE void for_each(auto visit) const { for_each_position<V::size>(tile.length, visit); }
-  template <bool kRagged>
-  NL_INLINE Cursor<V, kRagged> cursor(Position<kRagged> at) const {
+  template <Fit kFit>
+  NL_INLINE Cursor<V, kFit> cursor(Position<kFit> at) const {
     return {{row * tile.stride + at.along, at.count}, first_kept + at.along, at.along};
   }
-  template <bool kRagged>
-  NL_INLINE V load_shared(Cursor<V, kRagged> at, const T* run) const {
-    return Place<V, kRagged>{at.along, at.count}.load(run);
+  NL_INLINE V load_aux(auto at, cpu::RowAux<T> aux) const {
+    at.offset = !aux.is_shared * row * tile.stride + at.along;
+    return at.load(aux.data);
   }
-  template <bool kRagged>
-  NL_INLINE void add_shared(Cursor<V, kRagged> at, T* run, V terms) const {
-    Place<V, kRagged>{at.along, at.count}.store(run, load_shared(at, run) + terms);
+  NL_INLINE void add_shared(auto at, T* run, V terms) const {
+    at.offset = at.along;
+    at.store(run, at.load(run) + at.once(terms));
   }
-  /// Starts with a short store, so that the others are aligned.
-  template <class Value>
-  NL_INLINE void fill(T* out, Value value) const {
+
+  /// As fill(), for a long row. Its stores are aligned, or else they do not go past the caches.
+  /// Only one that `may_repeat` elements can move them, with an overlapping first vector.
+  NL_INLINE void fill_aligned(T* out, auto value, bool may_repeat) const {
     T* start = out + row * tile.stride;
-    // A long row's last block can be shorter than the way to an aligned address.
-    const int64_t head = -uintptr_t(start) % sizeof(R) / sizeof(T);
-    int64_t at = 0;
-    for (int64_t ragged = head < tile.length ? head : tile.length;; ragged = tile.length - at) {
-      auto end = cursor(Position<true>{at, ragged});
-      if (ragged > 0) end.store(out, value(end));
-      if ((at += ragged) == tile.length) return;
-      for (; at + V::size <= tile.length; at += V::size) {
-        V values = value(cursor(Position<false>{at, V::size}));
-        tile.stream ? values.stream(start + at) : values.store(start + at);
-      }
+    const int64_t skew = -uintptr_t(start) % sizeof(Register<T>) / sizeof(T);
+    const int64_t head = may_repeat && tile.length >= 512 ? skew : 0;
+    const bool streams = tile.stream && head == skew;
+    V at_ends[2];
+    Position<kEnd> end = this->last();
+    for (int i = 0; i <= (head > 0); ++i, end.along = 0) at_ends[i] = value(cursor(end));
+    for (int64_t at = head; at < tile.length - V::size; at += V::size) {
+      V values = value(cursor(Position<Fit::whole>{at, V::size}));
+      streams ? values.stream(start + at) : values.store(start + at);
     }
+    at_ends[0].store(start + tile.length - V::size);
+    if (head > 0) at_ends[1].store(start);
   }
 
   NL_INLINE T& number(int64_t field) const { return tile.fields[field * tile.pitch + row]; }
   NL_INLINE void put_sum(int64_t field, const Total& sum) const {
-    number(field) = across_lanes(sum.sum.value(), kAdd).r[0][0];
+    number(field) = across_lanes(sum.value(), kAdd).r[0][0];
   }
   NL_INLINE void put_max(int64_t field, V x) const {
     number(field) = across_lanes(across_registers(x, kMax), kMax).r[0][0];
@@ -185,32 +255,44 @@ struct SingleRow {
   NL_INLINE V get(int64_t field) const { return number(field); }
 };
 
+/// The fill() of a sweep whose positions do not overlap.
+NL_INLINE void fill_in_order(auto sweep, auto* out, auto value, auto visit, auto carry) {
+  sweep.for_each(
+      [&](auto position) NL_LAMBDA {
+        auto at = sweep.cursor(position);
+        at.store(out, value(at));
+        visit(position);
+      },
+      carry);
+}
+
 /// Rows that lie side by side: each lane takes one.
-template <class T, bool kRagged>
+template <class V, bool kRagged>
 struct Columns {
-  using V = Vec<T>;
-  using Total = CompensatedSum<V>;
+  using T = typename V::Scalar;
+  using Total = BlockSum<V>;
   /// The hardware's own prefetching cannot follow it.
   static constexpr bool is_strided = true;
 
   const cpu::RowTile<T>& tile;
   int64_t first_row, first_kept;
 
-  NL_INLINE void for_each(auto visit) const { for_each_position<1>(tile.length, visit); }
-  NL_INLINE Cursor<V, kRagged> cursor(auto at) const {
+  template <class Carry = decltype(kNothing)>
+  NL_INLINE void for_each(auto visit, Carry carry = {}) const {
+    for_each_whole<1>(0, tile.length, visit, carry);
+  }
+  NL_INLINE Cursor<V, kRagged ? Fit::ragged : Fit::whole> cursor(auto at) const {
     return {{at.along * tile.stride + first_row, tile.rows - first_row},
             first_kept + at.along * V::size,
             at.along};
   }
-  NL_INLINE V load_shared(auto at, const T* run) const { return run[at.along]; }
+  NL_INLINE V load_aux(auto at, cpu::RowAux<T> aux) const {
+    return aux.is_shared ? V(aux.data[at.along]) : at.load(aux.data);
+  }
   NL_INLINE void add_shared(auto at, T* run, V terms) const {
     run[at.along] += across_lanes(across_registers(at.masked(terms), kAdd), kAdd).r[0][0];
   }
-  template <class Value>
-  NL_INLINE void fill(T* out, Value value) const {
-    for_each([&](auto position)
-                 NL_LAMBDA { cursor(position).store(out, value(cursor(position))); });
-  }
+  NL_INLINE void fill(auto... arguments) const { fill_in_order(*this, arguments...); }
 
   NL_INLINE T* numbers(int64_t field) const { return tile.fields + field * tile.pitch + first_row; }
   NL_INLINE void put_sum(int64_t field, const Total& sum) const {
@@ -223,42 +305,45 @@ struct Columns {
 
 /// A few rows side by side, packed: a vector takes `fold` elements of each, and lane l belongs to
 /// row l % rows. The lanes past those are computed and dropped.
-template <class T>
+template <class V>
 struct FoldedColumns {
-  using V = Vec<T>;
-  using Total = CompensatedSum<V>;
+  using T = typename V::Scalar;
+  using Total = BlockSum<V>;
   static constexpr bool is_strided = false;
 
   const cpu::RowTile<T>& tile;
   int64_t fold;
 
-  template <bool kRagged>
+  template <Fit kFit>
   struct At {
     int64_t offset, count, kept;
   };
-  template <bool kRagged>
-  struct FoldedCursor : Cursor<V, kRagged> {
+  template <Fit kFit>
+  struct FoldedCursor : Cursor<V, kFit> {
     NL_INLINE void store(T* run, V values) const {
       store_first(run + this->offset, this->count, values);
     }
   };
 
-  NL_INLINE void for_each(auto visit) const {
+  template <class Carry = decltype(kNothing)>
+  NL_INLINE void for_each(auto visit, Carry carry = {}) const {
     const int64_t size = tile.length * tile.rows, step = fold * tile.rows;
     int64_t offset = 0, kept = 0;
-    for (; offset + V::size <= size; offset += step, kept += V::size) {
-      visit(At<false>{offset, step, kept});
-    }
-    for (; offset < size; offset += step, kept += V::size) {
-      visit(At<true>{offset, size - offset < step ? size - offset : step, kept});
+    const auto advance = [&]() NL_LAMBDA {
+      offset += step, kept += V::size;
+      if (kept % (kPlainTerms * V::size) == 0) carry();
+    };
+    for (; offset + V::size <= size; advance()) visit(At<Fit::whole>{offset, step, kept});
+    for (; offset < size; advance()) {
+      visit(At<Fit::ragged>{offset, size - offset < step ? size - offset : step, kept});
     }
   }
-  template <bool kRagged>
-  NL_INLINE FoldedCursor<kRagged> cursor(At<kRagged> at) const {
+  template <Fit kFit>
+  NL_INLINE FoldedCursor<kFit> cursor(At<kFit> at) const {
     return {{{at.offset, at.count}, at.kept, at.kept / V::size * fold}};
   }
   /// The loop gives such a tile no shared auxiliary input.
-  NL_INLINE V load_shared(auto, const T*) const { __builtin_unreachable(); }
+  NL_INLINE V load_aux(auto at, cpu::RowAux<T> aux) const { return at.load(aux.data); }
   NL_INLINE void add_shared(auto at, T* run, V terms) const {
     T lanes[V::size];
     terms.store(lanes);
@@ -269,11 +354,7 @@ struct FoldedColumns {
       *run += sum;
     }
   }
-  template <class Value>
-  NL_INLINE void fill(T* out, Value value) const {
-    for_each([&](auto position)
-                 NL_LAMBDA { cursor(position).store(out, value(cursor(position))); });
-  }
+  NL_INLINE void fill(auto... arguments) const { fill_in_order(*this, arguments...); }
 
   NL_INLINE T* numbers(int64_t field) const { return tile.fields + field * tile.pitch; }
   /// Combines each row's lanes as a tree.

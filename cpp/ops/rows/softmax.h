@@ -86,7 +86,7 @@ struct SoftmaxGradient {
   };
   bool safe;
 
-  NL_INLINE explicit SoftmaxGradient(const Params& p) : safe(p[0]) {}
+  NL_INLINE explicit SoftmaxGradient(const Params& p) : safe(int(p[0])) {}
   NL_INLINE int sums_in_use() const { return safe ? 2 : 1; }
   NL_INLINE void reduce(Element<V> e, V, V* terms) const {
     terms[0] = kLog ? e.other : e.other * e.x;
