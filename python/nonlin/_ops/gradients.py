@@ -1,8 +1,10 @@
 """The arguments `need` and `out` of a backward that has several results."""
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from nonlin._array.layouts import may_overlap
 from nonlin._array.types import Array, DType
@@ -24,9 +26,9 @@ def named_gradients(kind: type[Named], op: Any, values: Values, need: object, ou
 
 def needed(function: str, need: object, names: Sequence[str], values: Values) -> tuple[str, ...]:
     """Those of `names` that `need` lists, and that the call has."""
-    if not isinstance(need, Iterable):
+    if not np.iterable(need):
         raise TypeError(f"{function}: need is {need!r}; expected a collection of names")
-    listed = [need] if isinstance(need, str) else need
+    listed: Any = [need] if isinstance(need, str) else need
     chosen = {choice(function, "a name in need", name, names) for name in listed}
     return tuple(sorted(chosen.intersection(values)))
 

@@ -22,8 +22,10 @@ CALLS = {
         a, b, np.ones(a.shape[-1:] * 3, a.dtype), **options
     ),
 }
-LOSS = {
-    "cross_entropy": lambda a, b, **options: nl.cross_entropy.value_and_grad(a, b, **options)[1]
+OTHERS = {
+    "cross_entropy": lambda a, b, **options: nl.cross_entropy.value_and_grad(a, b, **options)[1],
+    "attention": lambda a, b, **options: nl.attention(a, b, b, **options),
+    "attention.backward": lambda a, b, **options: nl.attention.backward(b, a, a, a, **options).k,
 }
 
 
@@ -69,12 +71,14 @@ OPTIONS = {
     "lrn.backward": ["size", "alpha", "beta", "k", "axis", "mode", "pad_before"],
     "bilinear": ["bias", "activation"],
     "cross_entropy": ["axis", "weight", "ignore_index", "label_smoothing", "reduction"],
+    "attention": ["scale", "causal", "where", "bias", "softcap", "dropout", "keep"],
+    "attention.backward": ["scale", "causal", "where", "bias", "softcap", "keep", "need"],
 }
 
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_a_wrong_argument_is_named_and_nothing_is_written(name):
-    call, refused = (CALLS | LOSS)[name], 0
+    call, refused = (CALLS | OTHERS)[name], 0
     replaceable = OPTIONS[name] + ["b"] + ["a"] * (name != "bilinear") + ["out"] * (name in CALLS)
     for argument in replaceable:
         for junk in JUNK:
@@ -128,7 +132,7 @@ def test_a_softmax_row_of_more_than_2_to_the_31():
 def test_eight_threads_in_every_layer():
     nl.set_num_threads(2)
     a, b = normal((3000, 24)), normal((3000, 24), seed=1)
-    calls = list((CALLS | LOSS).values())
+    calls = list((CALLS | OTHERS).values())
     expected = [call(a, b) for call in calls]
     with ThreadPoolExecutor(8) as pool:
         for got, wanted in zip(
