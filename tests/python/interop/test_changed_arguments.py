@@ -31,6 +31,11 @@ CASES = {
         lambda x, w: F.bilinear(x, x, torch.tensor(w)),
         lambda: normal((2, 3, 3), np.float64),
     ),
+    "keep": (
+        lambda x, keep: nl.attention(x, x, x, scale=0.1, dropout=0.5, keep=keep),
+        lambda x, keep: F.softmax(0.1 * x @ x.T, 1) * torch.tensor(2 * keep) @ x,
+        lambda: np.array([[True, True], [False, True]]),
+    ),
     "parameter": (nl.elu, lambda x, a: F.elu(x, float(a)), lambda: np.array(2.0)),
     "lrn": (
         lambda x, a: nl.lrn(x, 3, a),

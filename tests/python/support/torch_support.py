@@ -140,7 +140,7 @@ CALLS = {
         ),
         "attention.backward": (
             _attention(nl.attention.backward, scale=0.5),
-            [(1, 2, 3), (2,), (2, 2, 2), (1, 3, 2), (2, 3, 2)],
+            [(2, 3), (2,), (2, 2, 2), (3, 2), (2, 1, 3, 2)],
         ),
         "masked softmax": (lambda x: nl.softmax(x, scale=-2, where=_beside(x, KEPT)), [(2, 3)]),
         "masked backward": (

@@ -375,9 +375,9 @@ def _attention(draw):
     # The scores, their gradients and the sums over the queries each have an error of their own.
     size = 4 + math.sqrt(widths[0]) / 4
     term = size * (4 + _size_of_sum(4, widths[1]))
-    sizes = dict.fromkeys(("q", "k", "bias"), term) | {"v": size}
-    rows = 1 + math.sqrt(math.prod(scores[:-1]))
-    gradients = {name: Right(found.get(name, 0), rows * sizes[name]) for name in (*"qkv", "bias")}
+    rows = 1 + math.sqrt(math.prod(scores[:-1]) / max(keys, 1))
+    sizes = {"q": term / 4, "k": term * rows / 4, "v": size * rows, "bias": term * rows}
+    gradients = {name: Right(found.get(name, 0), sizes[name]) for name in sizes}
     return given, {"__call__": {"y": Right(found["y"], size)}, "backward": gradients}
 
 
