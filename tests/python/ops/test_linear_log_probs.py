@@ -12,9 +12,7 @@ from arrays import assert_close, every_type, normal
 from ml_dtypes import bfloat16
 from nonlin._device.device import Device
 from nonlin._interop.torch.products import TorchProducts
-from nonlin._ops.dispatch import call
 from nonlin._ops.losses import chunked_loss, row_scores
-from nonlin._ops.losses.linear_cross_entropy_ops import Forward
 from systems import linux_only
 from torch.nn import functional as F
 
@@ -193,29 +191,6 @@ def test_the_tape_takes_one_backward_for_all_the_results(products):
     assert products() == 1
     nl.grad(total, tensors)
     assert products() == 4
-
-
-def loss_with_statistics(x, weight, bias):
-    op = Forward("loss", -100, 0.0, 1.0, None, "sum", statistics=("logsumexp", "argmax"))
-    return call(op, {"x": x, "weight": weight, "target": LABELS, "bias": bias}, {}).values()
-
-
-@pytest.mark.parametrize("library", ["torch", "tape"])
-@pytest.mark.parametrize(("dloss", "dlogsumexp"), [(2, 0), (2, 3), (0, 3)])
-def test_a_fused_loss_gives_statistics_from_its_own_logits(products, library, dloss, dlogsumexp):
-    if library == "torch":
-        tensors, grad = leaves(layer()), torch.autograd.grad
-    else:
-        tensors, grad = [nl.Tensor(array, requires_grad=True) for array in layer()], nl.grad
-    loss, logsumexp, argmax = loss_with_statistics(*tensors)
-    parts = [
-        factor * part.sum() for factor, part in [(dloss, loss), (dlogsumexp, logsumexp)] if factor
-    ]
-    found = [each.detach().numpy() for each in (logsumexp, argmax, *grad(sum(parts), tensors))]
-    expected = exact(layer(), {"log_probs": -dloss, "logsumexp": dlogsumexp})
-    for got, wanted in zip(found, expected[2:], strict=True):
-        np.testing.assert_allclose(got, wanted, atol=1e-13)
-    assert products() == (6 if dlogsumexp else 3)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*(deprecated|not supported)")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import InitVar, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from nonlin._device.device import Device
 from nonlin._ops.dispatch import call
 from nonlin._ops.losses import cross_entropy_ops, entry_reductions
 from nonlin._ops.losses.cross_entropy_ops import Reduction
-from nonlin._ops.losses.output_layer import LAYER, Call, OutputLayer, as_values
+from nonlin._ops.losses.output_layer import LAYER, Call, OutputLayer
 from nonlin._ops.losses.row_scores import CrossEntropy
 from nonlin._ops.op import OUT, Blocks, Gradient, Op, Values, given, refuse_gradient
 from nonlin._ops.scratch_math import DIVIDE, UNLESS_ZERO, chain, fill, unary
@@ -31,10 +31,10 @@ class LinearLoss(OutputLayer):
     autocast: str | None = None
     need: tuple[str, ...] = ()
     is_unrounded: bool = False
-    #: The results of linear_log_probs that the forward gives too, from the same logits.
-    statistics: tuple[str, ...] = ()
     #: How many first axes a vmap has added, which a sum or a mean keeps.
     batch_rank: int = 0
+    #: Some saved programs name it, and leave it empty.
+    statistics: InitVar[object] = None
 
     @property
     def of_logits(self) -> cross_entropy_ops.Loss:
@@ -89,7 +89,6 @@ class LinearLoss(OutputLayer):
             target=values["target"], weight=values.get("class_weight"), dloss=values.get("dloss")
         )
         yield self.of_logits.formula(xp, {"logits": z, **scored})[OUT]
-        yield from super().gradient_terms(xp, z, values)
 
     def in_blocks(self, blocks: Blocks, values: Values, types: Mapping[str, DType]) -> Values:
         """Each block of a mean gets one `divisor`, which counts the labels of them all."""
@@ -126,7 +125,7 @@ class Forward(LinearLoss):
 
     @property
     def results(self) -> tuple[str, ...]:
-        return OUT, *self.statistics, *self.need
+        return OUT, *self.need
 
     @property
     def by_formula(self) -> tuple[str, ...]:
@@ -142,7 +141,7 @@ class Forward(LinearLoss):
 
     def gradients(self, incoming: Values, saved: Values, need: Collection[str]) -> Values:
         op = replace(Backward(**vars(self)), function=f"{self.function}.backward", need=tuple(need))
-        return call(op, {**saved, "dloss": incoming.get(OUT, 0.0), **as_values(incoming)}, {})
+        return call(op, {**saved, "dloss": incoming[OUT]}, {})
 
 
 class Backward(LinearLoss, Gradient):
