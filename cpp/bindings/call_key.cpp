@@ -7,13 +7,39 @@
 #include <unordered_map>
 #include <utility>
 
-#include "bindings/operands.h"
+#include "bindings/python_calls.h"
 
 namespace nonlin::bindings {
 namespace {
 
 /// Never destroyed, since the interpreter is gone by then.
 auto& roles = *new std::unordered_map<PyObject*, KeyRole>;
+
+/// 64 TiB, more than any storage has had.
+constexpr uintptr_t kBeyondAnyOffset = uintptr_t{1} << 46;
+
+template <size_t kLength>
+struct Name {
+  char text[kLength];
+  constexpr Name(const char (&given)[kLength]) { std::ranges::copy(given, text); }
+};
+
+template <Name kName>
+PyObject* interned() {
+  static PyObject* const name = PyUnicode_InternFromString(kName.text);
+  return name;
+}
+
+template <Name kName>
+py::object attribute(py::handle object) {
+  return checked(unless_exiting([&] { return PyObject_GetAttr(object.ptr(), interned<kName>()); }));
+}
+
+template <Name kName>
+py::object call_method(py::handle object) {
+  return checked(
+      unless_exiting([&] { return PyObject_CallMethodNoArgs(object.ptr(), interned<kName>()); }));
+}
 
 }  // namespace
 
@@ -32,7 +58,7 @@ bool CallKey::add(py::handle value, py::handle holder) {
     int overflow = 0;
     return add_word(PyLong_AsLongAndOverflow(object, &overflow)) && !overflow;
   }
-  if (PyTuple_CheckExact(object)) return add_items(value, 0);
+  if (PyTuple_CheckExact(object)) return add_items(value);
   if (!PyDict_CheckExact(object)) return is_dtype(value) ? add_dtype(value) : add_by_role(value);
   PyObject *name, *item;
   for (Py_ssize_t at = 0; PyDict_Next(object, &at, &name, &item);) {
@@ -49,7 +75,7 @@ bool CallKey::add_word(uint64_t word) {
 
 bool CallKey::add_name(py::handle object) {
   if (named_count_ == std::size(named_)) return false;
-  named_[named_count_++] = py::reinterpret_borrow<py::object>(object);
+  named_[named_count_++] = object.inc_ref().ptr();
   return add_word(uintptr_t(object.ptr()));
 }
 
@@ -72,10 +98,9 @@ bool CallKey::add_dtype(py::handle object) {
 bool CallKey::add_operand(py::handle operand, uintptr_t address) {
   if (operand_count_ == kMaxOperands) return false;
   addresses_[operand_count_] = address;
-  operands_[operand_count_++] = py::reinterpret_borrow<py::object>(operand);
+  operands_[operand_count_++] = operand.inc_ref().ptr();
   // The plan for x * x cannot tell its two operands apart.
-  const auto is_same = [&](const py::object& other) { return other.is(operand); };
-  return add_word(std::ranges::find_if(operands_, is_same) - operands_);
+  return add_word(std::ranges::find(operands(), operand.ptr()) - operands().begin());
 }
 
 bool CallKey::add_array(py::handle array, py::handle holder) {
@@ -87,32 +112,92 @@ bool CallKey::add_array(py::handle array, py::handle holder) {
   return fits && add_operand(holder, uintptr_t(data));
 }
 
-bool CallKey::add_items(py::handle tuple, size_t first) {
+bool CallKey::add_items(py::handle tuple) {
   const size_t count = PyTuple_GET_SIZE(tuple.ptr());
   bool fits = add_word(count);
-  for (size_t i = first; fits && i < count; ++i) fits = add(PyTuple_GET_ITEM(tuple.ptr(), i));
+  for (size_t i = 0; fits && i < count; ++i) fits = add(PyTuple_GET_ITEM(tuple.ptr(), i));
   return fits;
+}
+
+bool CallKey::add_lengths(py::handle tuple) {
+  bool fits = PyTuple_Check(tuple.ptr()) && add_word(PyTuple_GET_SIZE(tuple.ptr()));
+  for (Py_ssize_t i = 0; fits && i < PyTuple_GET_SIZE(tuple.ptr()); ++i) {
+    PyObject* length = PyTuple_GET_ITEM(tuple.ptr(), i);
+    fits = PyLong_CheckExact(length) && add_word(PyLong_AsUnsignedLongMask(length));
+  }
+  return fits;
+}
+
+bool CallKey::add_description(py::handle description) {
+  return PyTuple_CheckExact(description.ptr()) && add_items(description);
+}
+
+bool CallKey::add_modes(const TensorQuestions& questions) {
+  const auto is_usual = [](const auto& question) {
+    return call(question.first).is(question.second);
+  };
+  are_modes_usual_ = std::ranges::all_of(questions.usual, is_usual);
+  return are_modes_usual_ ? add_word(0) : add_description(call(questions.describe_modes));
+}
+
+/// Gives the tensor's address, or 0 if it has no layout or the key no room.
+uintptr_t CallKey::add_layout(py::handle tensor) {
+  try {
+    const uintptr_t address = integer_in(call_method<"data_ptr">(tensor));
+    const bool fits = add_name(attribute<"dtype">(tensor)) &&
+                      add_lengths(attribute<"shape">(tensor)) &&
+                      add_lengths(call_method<"stride">(tensor));
+    return fits ? address : 0;
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_RuntimeError)) throw;
+    return 0;  // It is sparse or nested.
+  }
+}
+
+uintptr_t CallKey::add_layout(py::handle tensor, const DlExchange& exchange) {
+  DlTensor layout;
+  if (exchange.describe(tensor.ptr(), &layout) != 0) return PyErr_Clear(), 0;
+  // To DLPack, PyTorch's integers of under 8 bits are bytes.
+  bool fits = add_word(layout.type_code << 8 | layout.bits) &&
+              (layout.bits > 8 || add_name(attribute<"dtype">(tensor))) && add_word(layout.rank);
+  for (int axis = 0; fits && axis < layout.rank; ++axis) {
+    fits = add_word(layout.shape[axis]) && add_word(layout.strides[axis]);
+  }
+  return fits && layout.data ? uintptr_t(layout.data) + layout.byte_offset : 0;
+}
+
+/// False unless its memory holds its values.
+bool CallKey::add_tensor(py::handle tensor, const TensorQuestions& questions) {
+  if (!std::exchange(knows_modes_, true) && !add_modes(questions)) return false;
+  if (attribute<"is_cpu">(tensor).ptr() != Py_True &&
+      !add_description(call(questions.describe_device, tensor)))
+    return false;
+  const py::object requires_grad = attribute<"requires_grad">(tensor);
+  if (requires_grad.ptr() == Py_True && !std::exchange(knows_grad_mode_, true) &&
+      !add(call(questions.is_grad_enabled)))
+    return false;
+  const uintptr_t address = are_modes_usual_ && questions.exchange
+                                ? add_layout(tensor, *questions.exchange)
+                                : add_layout(tensor);
+  // Without memory, the address is just the offset.
+  const bool has_memory =
+      address > kBeyondAnyOffset ||
+      (address && address > 8 * integer_in(call_method<"storage_offset">(tensor)));
+  return has_memory && call_method<"is_neg">(tensor).ptr() == Py_False && add(requires_grad) &&
+         add_operand(tensor, address);
 }
 
 bool CallKey::add_by_role(py::handle value) {
   const auto found = roles.find(py::type::handle_of(value).ptr());
   if (found == roles.end()) return false;
-  const auto& [attributes, describe, describe_library] = found->second;
-  if (attributes) {
-    return std::ranges::all_of(
-        *attributes, [&](const py::str& name) { return add(py::getattr(value, name), value); });
+  const KeyRole& role = found->second;
+  if (role.attributes) {
+    return std::ranges::all_of(*role.attributes, [&](const py::str& name) {
+      return add(py::getattr(value, name), value);
+    });
   }
-  if (!describe) return PyTuple_Check(value.ptr()) ? add_items(value, 0) : add_name(value);
-  if (!std::exchange(knows_library_, true)) {
-    const py::object settings =
-        checked(unless_exiting([&] { return PyObject_CallNoArgs(describe_library.ptr()); }));
-    if (!PyTuple_CheckExact(settings.ptr()) || !add_items(settings, 0)) return false;
-  }
-  const py::object layout =
-      checked(unless_exiting([&] { return PyObject_CallOneArg(describe.ptr(), value.ptr()); }));
-  if (!PyTuple_CheckExact(layout.ptr())) return false;
-  return add_items(layout, 1) &&
-         add_operand(value, py::handle(PyTuple_GET_ITEM(layout.ptr(), 0)).cast<uintptr_t>());
+  if (role.tensor) return add_tensor(value, *role.tensor);
+  return PyTuple_Check(value.ptr()) ? add_items(value) : add_name(value);
 }
 
 }  // namespace nonlin::bindings

@@ -1,4 +1,6 @@
 // DLPack capsules in both directions. The structs have the layout of version 1 of its ABI.
+#include "bindings/dlpack.h"
+
 #include <pybind11/stl.h>
 
 #include <array>
@@ -8,17 +10,6 @@
 
 namespace nonlin::bindings {
 namespace {
-
-struct DlTensor {
-  void* data;
-  int32_t device_type, device_index;
-  int32_t rank;
-  uint8_t type_code, bits;
-  uint16_t lanes;
-  /// The strides are in elements. An old producer leaves them null for C order.
-  int64_t *shape, *strides;
-  uint64_t byte_offset;
-};
 
 struct Unversioned {
   static constexpr const char *kName = "dltensor", *kUsedName = "used_dltensor";

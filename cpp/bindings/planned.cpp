@@ -13,6 +13,7 @@
 #include "bindings/bindings.h"
 #include "bindings/call_key.h"
 #include "bindings/operands.h"
+#include "bindings/python_calls.h"
 #include "core/graph.h"
 #include "cpu/runtime/threads.h"
 
@@ -21,23 +22,12 @@ namespace {
 
 /// Making a plan takes about as long as this many calls.
 constexpr int kCallsBeforePlanning = 16;
-constexpr size_t kMaxEntries = 512, kMaxResults = 6;
+constexpr size_t kMaxEntries = 512, kMaxResults = 6, kMaxValues = 12;
 
-py::object vectorcall(py::handle function, PyObject* const* args, size_t count, PyObject* names) {
-  return checked(
-      unless_exiting([&] { return PyObject_Vectorcall(function.ptr(), args, count, names); }));
-}
-
-template <class... Objects>
-py::object call(py::handle function, const Objects&... objects) {
-  PyObject* const args[] = {objects.ptr()..., nullptr};
-  return vectorcall(function, args, sizeof...(objects), nullptr);
-}
-
-py::tuple as_tuple(std::span<const py::object> items) {
+py::tuple as_tuple(const auto& items) {
   py::tuple tuple(items.size());
   for (size_t i = 0; i < items.size(); ++i)
-    PyTuple_SET_ITEM(tuple.ptr(), i, items[i].inc_ref().ptr());
+    PyTuple_SET_ITEM(tuple.ptr(), i, py::handle(items[i]).inc_ref().ptr());
   return tuple;
 }
 
@@ -47,12 +37,16 @@ struct Plan {
   /// For each result, an array like it and None, or a function that allocates it and one that
   /// gives its address, or the number of the operand that takes it and what says whether it may.
   std::vector<std::pair<py::object, py::object>> results;
-  /// None, or what gives the op's results for a tuple of these and one of the operands.
+  /// None, or what gives the op's results for a tuple of these and then the op's values.
   py::object finish;
-  /// The place of what the call returns among those, or what makes it of them.
-  py::object pick;
-  /// 0 unless it is worth threads, and handing the GIL over.
-  int max_threads;
+  /// For each of those values, the number of its operand, or else -1 and the value itself.
+  std::vector<std::pair<int, py::object>> values;
+  /// The places of the results that the call returns, with -1 for None.
+  std::vector<int> picks;
+  /// What takes a tuple of them and makes what it returns, or None if that is the only one.
+  py::object pack;
+  /// What gives the most threads to use. None unless it is worth threads and handing the GIL over.
+  py::object max_threads;
   /// The bytes that each operand spans.
   std::vector<uintptr_t> extents;
   py::object kept_alive;
@@ -64,7 +58,7 @@ struct Plan {
     const std::span addresses = key.addresses();
     for (size_t i = 0; i < addresses.size(); ++i) {
       if (addresses[i] < addresses[out] + extents[out] &&
-          addresses[out] < addresses[i] + extents[i] && !key.operands()[i].is(key.operands()[out]))
+          addresses[out] < addresses[i] + extents[i] && key.operands()[i] != key.operands()[out])
         return false;
     }
     return true;
@@ -80,7 +74,7 @@ struct Plan {
       const auto& [source, ask] = results[i];
       if (PyLong_CheckExact(source.ptr())) {
         const size_t out = PyLong_AsSize_t(source.ptr());
-        made[i] = key.operands()[out];
+        made[i] = py::reinterpret_borrow<py::object>(key.operands()[out]);
         if (!lies_apart(key, out) || call(ask, made[i]).ptr() != Py_True) return {};
         addresses[count + i] = addresses[out];
       } else if (ask.is_none()) {
@@ -88,27 +82,41 @@ struct Plan {
         addresses[count + i] = uintptr_t(layout_of(made[i]).data);
       } else {
         made[i] = call(source);
-        addresses[count + i] = call(ask, made[i]).cast<uintptr_t>();
+        addresses[count + i] = integer_in(call(ask, made[i]));
       }
     }
     if (!run_graph({addresses, count + results.size()})) return {};
-    const bool picks_one = PyLong_CheckExact(pick.ptr());
-    if (picks_one && finish.is_none()) return made[PyLong_AsSize_t(pick.ptr())];
-    py::object all = as_tuple({made, results.size()});
-    if (!finish.is_none()) all = call(finish, all, as_tuple(key.operands()));
-    return picks_one ? py::object(all[pick]) : call(pick, all);
+    if (finish.is_none()) return picked([&](int place) { return made[place]; });
+    const py::tuple all = as_tuple(std::span(made, results.size()));
+    PyObject* args[1 + kMaxValues] = {all.ptr()};
+    std::ranges::transform(values, args + 1, [&](const auto& value) {
+      return value.first < 0 ? value.second.ptr() : key.operands()[value.first];
+    });
+    const py::object finished = vectorcall(finish, args, 1 + values.size());
+    return picked([&](int place) { return checked(PySequence_GetItem(finished.ptr(), place)); });
+  }
+
+  py::object picked(auto result_at) const {
+    if (pack.is_none()) return result_at(picks[0]);
+    const py::tuple items(picks.size());
+    for (size_t i = 0; i < picks.size(); ++i) {
+      py::object item = picks[i] < 0 ? py::none() : result_at(picks[i]);
+      PyTuple_SET_ITEM(items.ptr(), i, item.release().ptr());
+    }
+    return call(pack, items);
   }
 
   bool run_graph(std::span<const uintptr_t> addresses) const {
+    const int threads = max_threads.is_none() ? 0 : int(integer_in(call(max_threads)));
     if (std::exchange(is_running, true)) return false;
     struct Restore {
       bool& is_running;
       int limit;
       ~Restore() { is_running = false, cpu::limit_threads(limit); }
     } const restore{is_running, cpu::limit_threads(1)};
-    cpu::limit_threads(std::min(restore.limit, max_threads));
+    cpu::limit_threads(std::min(restore.limit, threads));
     try {
-      max_threads ? run_without_gil([&] { graph->run(addresses); }) : graph->run(addresses);
+      threads ? run_without_gil([&] { graph->run(addresses); }) : graph->run(addresses);
       return true;
     } catch (const std::out_of_range&) {
       return false;
@@ -118,7 +126,7 @@ struct Plan {
 
 struct Entry {
   std::string key;
-  std::vector<py::object> named;
+  py::tuple named;
   int calls = 0;
   std::optional<Plan> plan = {};
 };
@@ -167,7 +175,7 @@ struct Planned {
 
 bool add_call(CallKey& key, py::handle function, std::span<PyObject* const> args, PyObject* names) {
   const auto add = [&](py::handle value) { return key.add(value); };
-  return std::ranges::all_of(args, add) && add(names ? names : Py_None) && add(function) &&
+  return std::ranges::all_of(args, add) && add(names ? names : Py_None) && key.add_name(function) &&
          std::ranges::all_of(settings, [&](const py::object& setting) {
            PyObject* value = nullptr;
            PyContextVar_Get(setting.ptr(), nullptr, &value);
@@ -178,8 +186,7 @@ bool add_call(CallKey& key, py::handle function, std::span<PyObject* const> args
 std::shared_ptr<Entry> entry_of(const CallKey& key) {
   if (auto entry = with_plans.find(key.bytes())) return entry;
   if (auto entry = without_plans.find(key.bytes())) return entry;
-  auto entry = std::make_shared<Entry>(
-      Entry{std::string(key.bytes()), {key.named().begin(), key.named().end()}});
+  auto entry = std::make_shared<Entry>(Entry{std::string(key.bytes()), as_tuple(key.named())});
   without_plans.add(entry);
   return entry;
 }
@@ -193,9 +200,16 @@ py::object call_and_plan(const Planned& self, const std::shared_ptr<Entry>& entr
                                  py::handle(names ? names : Py_None), as_tuple(key.operands()));
   if (!outcome[1].is_none()) {
     const py::tuple parts = outcome[1];
-    Plan plan{parts[0].cast<Graph*>(), parts[1].cast<decltype(Plan::results)>(), parts[2], parts[3],
-              parts[4].cast<int>(),    parts[5].cast<std::vector<uintptr_t>>(),  parts};
-    if (plan.results.size() <= kMaxResults) {
+    Plan plan{parts[0].cast<Graph*>(),
+              parts[1].cast<decltype(Plan::results)>(),
+              parts[2],
+              parts[3].cast<decltype(Plan::values)>(),
+              parts[4].cast<std::vector<int>>(),
+              parts[5],
+              parts[6],
+              parts[7].cast<std::vector<uintptr_t>>(),
+              parts};
+    if (plan.results.size() <= kMaxResults && plan.values.size() <= kMaxValues) {
       entry->plan = std::move(plan);
       without_plans.remove(entry->key);
       with_plans.add(entry);
@@ -262,18 +276,18 @@ PyType_Spec spec = {"nonlin._core.Planned", sizeof(Planned), 0,
 }  // namespace
 
 void bind_planned(py::module_& module) {
-  const py::type planned = checked(PyType_FromSpec(&spec));
-  module.attr("Planned") = planned;
-  set_key_role(planned, {});
+  module.attr("Planned") = checked(PyType_FromSpec(&spec));
   module.attr("CALLS_BEFORE_PLANNING") = kCallsBeforePlanning;
-  module.attr("MIN_TO_RELEASE_GIL") = kMinToReleaseGil;
   module.def("gil_releases", [] { return gil_releases; });
   module.def("key_by_identity", [](py::type type) { set_key_role(type, {}); });
   module.def("key_by_attributes", [](py::type type, std::vector<py::str> names) {
-    set_key_role(type, {std::move(names), {}, {}});
+    // Python's cache of attributes knows a name by its address.
+    for (py::str& name : names) PyUnicode_InternInPlace(&name.ptr());
+    set_key_role(type, {std::move(names), {}});
   });
-  module.def("key_by_layout", [](py::type type, py::object describe, py::object describe_library) {
-    set_key_role(type, {{}, describe, describe_library});
+  module.def("key_as_tensor", [](py::type type, decltype(TensorQuestions::usual) usual,
+                                 py::object modes, py::object device, py::object is_grad_enabled) {
+    set_key_role(type, {{}, {{usual, modes, device, is_grad_enabled, DlExchange::of(type.ptr())}}});
   });
   module.def("key_by_setting", [](py::object setting) { settings.push_back(setting); });
 }

@@ -212,7 +212,7 @@ class RowRun {
 
   typename RowLoop<T>::Arrays tiled_arrays() const {
     const ArrayView& x = call_.x;
-    typename RowLoop<T>::Arrays arrays{layout_.flattened(x), {}, {}, {}, {}, {}};
+    typename RowLoop<T>::Arrays arrays(layout_, x);
     if (call_.other) arrays.other = layout_.flattened(*call_.other);
     if (call_.out) arrays.out = layout_.flattened(*call_.out);
     for (int i = 0; i < kMaxAux; ++i) {
@@ -221,7 +221,10 @@ class RowRun {
     }
     for (int i = 0; i < kBatchSums; ++i) arrays.has_batch_sums[i] = bool(call_.batch_sums[i]);
     if (!call_.weights || kernel_.traits.aux_count == 0) return arrays;
-    if (can_share()) return arrays.shared_aux[0] = weights_[0], arrays;
+    if (can_share()) {
+      arrays.shared_aux[0] = weights_[0];
+      return arrays;
+    }
     int64_t strides[kMaxRank] = {};
     for (int axis = x.rank() - call_.row_rank; axis < x.rank(); ++axis) {
       strides[axis] = sizeof(T) * x.size_of_axes(axis + 1, x.rank());

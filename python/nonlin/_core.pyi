@@ -19,7 +19,6 @@ MOMENTS: int
 IS_WRITTEN: dict[str, tuple[bool, ...]]
 #: The number of each struct of cpp/ops/rows/list.h, by its name.
 ROW_OPS: dict[str, int]
-MIN_TO_RELEASE_GIL: int
 CALLS_BEFORE_PLANNING: int
 backend_choice: ContextVar[str | None]
 flush_choice: ContextVar[bool | None]
@@ -119,10 +118,12 @@ class Planned:
 def gil_releases() -> int: ...
 def key_by_identity(kind: type, /) -> None: ...
 def key_by_attributes(kind: type, names: Sequence[str], /) -> None: ...
-def key_by_layout(
+def key_as_tensor(
     kind: type,
-    describe: Callable[[Any], tuple[Any, ...] | None],
-    describe_library: Callable[[], tuple[Any, ...] | None],
+    usual: Sequence[tuple[Callable[[], object], object]],
+    describe_modes: Callable[[], tuple[Any, ...] | None],
+    describe_device: Callable[[Any], tuple[Any, ...] | None],
+    is_grad_enabled: Callable[[], bool],
     /,
 ) -> None: ...
 def key_by_setting(setting: ContextVar[Any], /) -> None: ...

@@ -24,11 +24,14 @@ template <class T>
 class RowLoop {
  public:
   struct Arrays {
+    /// As an aggregate, all its kilobytes would be zeroed, which a small call would notice.
+    Arrays(const RowLayout& layout, const ArrayView& input) : x(layout.flattened(input)) {}
+
     Elements x;
     std::optional<Elements> other, out, aux[kMaxAux];
     /// In the place of an auxiliary input that all rows share: its number for each place.
-    const T* shared_aux[kMaxAux];
-    bool has_batch_sums[kBatchSums];
+    const T* shared_aux[kMaxAux] = {};
+    bool has_batch_sums[kBatchSums] = {};
   };
 
   RowLoop(const RowLayout& layout, const Arrays& arrays, const RowKernel<T>& kernel,

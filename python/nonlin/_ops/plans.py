@@ -25,14 +25,15 @@ from nonlin._device.recording import Buffer, Recording, buffer_of
 from nonlin._ops.op import Op, Values
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-#: From a plan's new arrays and its operands, the op's results as the adapter would give them.
-Finish = Callable[[tuple[Any, ...], tuple[Any, ...]], Sequence[Any]]
+#: From a tuple of a plan's new arrays and then the op's values, the results as the adapter would
+#: give them.
+Finish = Callable[..., Sequence[Any]]
 
 
 class Kind:
     """What a plan needs to know about a kind of array. This class is for NumPy's."""
 
-    max_threads = _core.MAX_THREADS
+    max_threads: Callable[[], int] = _core.MAX_THREADS.__int__
     #: Where the call runs, unless that is the host.
     gpu: Gpu | None = None
 
@@ -51,11 +52,11 @@ class Kind:
         """What says, before each write, whether that may go to an `out` with the key of this."""
         return _is_writable if type(out) is np.ndarray else None
 
-    def finish(self, run: "Run", places: dict[str, int]) -> Finish | None:
-        """None if the new arrays are the results. `places` numbers the operands."""
+    def finish(self, run: "Run") -> Finish | None:
+        """None if the new arrays are the results."""
         if all(isinstance(result, np.ndarray) for result in run.results.values()):
             return None
-        return lambda arrays, _: [array if array.ndim else array[()] for array in arrays]
+        return lambda arrays, *_: [array if array.ndim else array[()] for array in arrays]
 
 
 _is_writable = operator.attrgetter("flags.writeable")
@@ -161,10 +162,11 @@ def _plan(
         (outs[n], writers[n]) if n in outs else run.kind.allocator(a.layout, run.results.get(n))
         for n, a in results.items()
     ] + [run.kind.scratch(buffer.size) for buffer in scratch]
-    threads = run.kind.max_threads if is_long else 0
+    threads = run.kind.max_threads if is_long else None
     extents = [extent(array)[1] for array in arrays]
+    given = [(places[n], None) if n in places else (-1, value) for n, value in run.values.items()]
     # The steps hold the arrays that Python numbers became.
-    return graph, sources, run.kind.finish(run, places), pick, threads, extents, recording.steps
+    return graph, sources, run.kind.finish(run), given, *pick, threads, extents, recording.steps
 
 
 class _GpuRecording(Recording):
@@ -193,17 +195,17 @@ def _graph(
     return graph
 
 
-def _picker(returned: Any, results: list[Any]) -> int | Callable[[Sequence[Any]], Any] | None:
-    """What makes `returned` of the results, or its place among them. None if it holds more."""
+def _picker(returned: Any, results: list[Any]) -> tuple[list[int], Any] | None:
+    """Plan::picks and Plan::pack in C++, which make `returned`. None if it holds more."""
     places = {id(None): -1} | {id(result): place for place, result in enumerate(results)}
-    if not isinstance(returned, (dict, tuple)):
-        return None if returned is None else places.get(id(returned))
-    items = returned.values() if isinstance(returned, dict) else returned
-    if not all(id(item) in places for item in items):
-        return None
-    order = [places[id(item)] for item in items]
+    items: Any
     if isinstance(returned, dict):
         names = list(returned)
-        return lambda new: dict(zip(names, map((*new, None).__getitem__, order), strict=True))
-    make = getattr(type(returned), "_make", tuple)
-    return lambda new: make(map((*new, None).__getitem__, order))
+        items, pack = returned.values(), lambda picked: dict(zip(names, picked, strict=True))
+    elif isinstance(returned, tuple):
+        items, pack = returned, getattr(type(returned), "_make", tuple)
+    else:
+        items, pack = [returned], None
+    if returned is None or not all(id(item) in places for item in items):
+        return None
+    return [places[id(item)] for item in items], pack

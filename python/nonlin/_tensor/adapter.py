@@ -1,6 +1,7 @@
 """Tensors: their device runs the op, or the graph that is being captured records it."""
 
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -63,46 +64,60 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
         if isinstance(out, Tensor) and not (out._node and out._node.op is None):
             out._node = node
     if (runs := observed.get()) is not None and (len(results) == 1 or not parents):
-        runs.append(Run(_TensorKind(), to_run, values, outs, returned))
+        runs.append(Run(_TensorKind(bool(parents)), to_run, values, outs, returned))
     return returned
 
 
+@dataclass
 class _TensorKind(Kind):
+    is_taped: bool
+
     def array_of(self, operand: Any) -> Any:
         return operand._array if isinstance(operand, Tensor) else operand
 
-    def writer(self, out: Any) -> None:
-        """The tape has to hear of each write."""
+    def writer(self, out: Any) -> Callable[[Any], bool] | None:
+        """A write that changes a node takes the long way."""
+        return _takes_plain_write if isinstance(out, Tensor) and not self.is_taped else None
 
-    def finish(self, run: Run, places: dict[str, int]) -> Finish:
+    def finish(self, run: Run) -> Finish:
         of, function, values, count = Tensor._of, run.op.function, run.values, len(run.results)
+        written = [place for place, name in enumerate(run.results) if name in run.outs]
+
+        def with_writes(made: tuple[Any, ...], *_: object) -> list[Tensor]:
+            note_writes(function, [made[place]._array for place in written])
+            return [made[at] if at in written else of(made[at]) for at in range(count)]
+
         node = next(iter(run.results.values()))._node
-        if node is None:
-            return lambda arrays, _: list(map(of, arrays[:count]))
+        if node is None or written:
+            return with_writes if written else lambda arrays, *_: list(map(of, arrays[:count]))
         op, result, residuals = node.op, node.result, list(node.residuals)
+        places = {name: place for place, name in enumerate(values)}
         taped = [(name, places[name]) for name in node.parents]
         to_save = _to_save(op, values, node.parents)
         tensors = [(n, places[n]) for n in to_save if isinstance(values.get(n), Tensor)]
         rest = [name for name in to_save if name not in dict(tensors)]
-        savers = [(name, save, places.get(name)) for name, save in _savers(op, rest)]
-        numbers = {name: value for name, value in values.items() if name not in places}
+        savers = [(name, save, places[name]) for name, save in _savers(op, rest)]
         saves_result = OUT in to_save
 
-        def finish(arrays: tuple[Array, ...], operands: tuple[Any, ...]) -> list[Tensor]:
+        def with_node(arrays: tuple[Array, ...], *given: Any) -> list[Tensor]:
             array, parents, saved = arrays[0], {}, {}
             for name, place in taped:
-                parents[name] = operands[place]._node
+                parents[name] = given[place]._node
             for name, place in tensors:
-                held = operands[place]._array
+                held = given[place]._array
                 saved[name] = Saved(function, name, held, held)
-            for name, save, at in savers:
-                saved[name] = save(function, name, numbers[name] if at is None else operands[at])
+            for name, save, place in savers:
+                saved[name] = save(function, name, given[place])
             if saves_result:
                 saved[OUT] = Saved(function, OUT, array, array)
             kept = dict(zip(residuals, arrays[1:], strict=False)) if residuals else None
             return [of(array, Node(array, op, parents, saved, result, kept))]
 
-        return finish
+        return with_node
+
+
+def _takes_plain_write(out: Tensor) -> bool:
+    return bool(out._array.flags.writeable and (out._node is None or out._node.op is None))
 
 
 def _to_save(op: Op, values: Values, parents: Collection[str]) -> Collection[str]:

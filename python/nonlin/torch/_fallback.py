@@ -26,27 +26,25 @@ def mirrors(
     """For a function with the arguments of `theirs`. Without a sample, it sees to autocast."""
 
     def decorate(ours: Function) -> Function:
-        signature, call = inspect.signature(ours), planned(ours)
+        signature = inspect.signature(ours)
         names = list(signature.parameters)
 
         def under_autocast(*args: Any, **kwargs: Any) -> Any:
             given = dict(zip(names, args, strict=False)) | kwargs
             is_regular = len(given) == len(args) + len(kwargs) and names[0] in given
             if not (sample and is_regular) or given.get("inplace"):
-                return call(*args, **kwargs)
-            return call(**_autocast.applied(theirs, sample, {names[0]: None} | given))
+                return ours(*args, **kwargs)
+            return ours(**_autocast.applied(theirs, sample, {names[0]: None} | given))
 
-        @functools.wraps(ours)
-        def either(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling():  # It cannot follow the rest, but takes this call whole.
-                return either(*args, **kwargs)
+        @planned
+        def ours_or_theirs(*args: Any, **kwargs: Any) -> Any:
             # A trace or an ONNX file has to run without nonlin.
             if private.is_jit_tracing() or (
                 private.dispatch_mode_count() and torch.onnx.is_in_onnx_export()
             ):
                 return theirs(*args, **kwargs)
             try:
-                return (under_autocast if private.is_under_autocast() else call)(*args, **kwargs)
+                return (under_autocast if private.is_under_autocast() else ours)(*args, **kwargs)
             except _REFUSALS as refusal:
                 # A backend that is chosen by name never falls back.
                 if backend_choice.get() or not (
@@ -59,6 +57,12 @@ def mirrors(
                     return theirs(*args, **kwargs)
                 except Exception:
                     raise refusal from None
+
+        @functools.wraps(ours)
+        def either(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():  # It cannot follow the rest, but takes this call whole.
+                return either(*args, **kwargs)
+            return ours_or_theirs(*args, **kwargs)
 
         # Compiled code tells one function from another by its code alone.
         function: Any = either

@@ -292,7 +292,7 @@ def _along_rows(
         keep_unplanned()
         warnings.warn(
             f"{function}: the implicit choice of dim is deprecated; give it",
-            stacklevel=stacklevel + 1,
+            stacklevel=stacklevel + 2,
         )
         dim = 0 if x.ndim in (0, 1, 3) else 1
     return layer(x, dim, scale=scale)

@@ -8,6 +8,7 @@ import nonlin as nl
 import nonlin.torch as nt
 import pytest
 import torch
+from planning import often
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch_support import CALLS, leaves, needs_torch, normal
@@ -185,6 +186,19 @@ def test_a_derivative_runs_outside_the_graph():
 
 def small_model():
     return nn.Sequential(nt.ELU(0.5), nt.LogSoftmax(1))
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `functools.lru_cache`")
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace the builtin")
+def test_a_call_that_has_a_plan_runs_between_graphs():
+    def gradients(x):
+        y = nt.tanh(nl.tanh.backward(x, x=x))
+        return torch.autograd.grad(y.square().sum(), x)
+
+    (x,) = leaves((9,))
+    expected = often(lambda: gradients(x))
+    torch.testing.assert_close(torch.compile(gradients, backend="eager")(x), expected)
 
 
 def test_an_exported_program_can_be_saved_and_trained():

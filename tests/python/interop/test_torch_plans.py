@@ -4,6 +4,8 @@ import gc
 import inspect
 import os
 import weakref
+from contextlib import nullcontext
+from functools import partial
 from unittest import mock
 
 import nonlin as nl
@@ -18,7 +20,7 @@ from systems import linux_only
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
-from torch_support import normal
+from torch_support import needs_torch, normal
 
 OURS = os.path.dirname(nl.torch.__path__[0])
 IN_PLACE = [
@@ -55,6 +57,76 @@ def test_a_step_makes_few_python_calls_and_gives_the_same_bits(name, _, shapes, 
     for got, wanted in zip(call(1)(), the_long_way(call(1)), strict=True):
         assert torch.equal(got, wanted)
         assert got.stride() == wanted.stride()
+
+
+STEPS = {
+    "probabilities": lambda m, x, p: m.cross_entropy(x, p),
+    "weighted probabilities": lambda m, x, p: m.cross_entropy(
+        x, p, torch.arange(3.0), reduction="none", label_smoothing=0.1
+    ),
+    "binary targets": lambda m, x, p: m.binary_cross_entropy_with_logits(x, p),
+    "weighted binary targets": lambda m, x, p: m.binary_cross_entropy_with_logits(
+        x, p, torch.arange(3.0)
+    ),
+    "relu of a view": lambda m, x, p: m.relu(x[1:], inplace=True).sum() + x * p,
+    "silu of a view": lambda m, x, p: m.silu(x[1:], inplace=True).sum() + x * p,
+    "out": lambda m, x, p: nl.gelu(x, out=p[:]) if m is nt else p.copy_(F.gelu(x)),
+    "out of a norm": lambda m, x, p: (
+        (nl.layer_norm(x, out=p) if m is nt else p.copy_(F.layer_norm(x, (3,)))) + x
+    ),
+}
+
+
+@pytest.mark.parametrize("function", STEPS.values(), ids=STEPS)
+def test_gradients_of_targets_and_writes_make_few_python_calls_too(function):
+    def call(module, seed):
+        x, p = leaves([(4, 3)] * 2, seed)
+        y = function(module, x * 1, p * 1)
+        return y, *torch.autograd.grad(y, (x, p), y.detach() + 1, materialize_grads=True)
+
+    often(lambda: call(nt, 0))
+    assert 0 < python_frames(lambda: call(nt, 1), OURS) <= 60
+    torch.testing.assert_close(call(nt, 1), call(F, 1))
+
+
+@needs_torch("2.13", "an older PyTorch may not say whether its compiler is on")
+def test_a_repeated_call_runs_one_python_function():
+    x, labels = torch.ones(4, 10), torch.arange(4)
+    for call in (lambda: nt.softmax(x, -1), lambda: nt.cross_entropy(x, labels)):
+        often(call)
+        assert python_frames(call, OURS) == 1
+
+
+@pytest.mark.parametrize("mode", [nullcontext, lambda: torch.device("cpu")], ids=["none", "device"])
+def test_a_plan_is_only_for_tensors_whose_memory_holds_their_values(mode):
+    """Under a mode, the key reads a tensor's attributes, as it does with an old PyTorch."""
+    (x,) = (t.float() for t in normal((2, 6)))
+    freed = torch.ones(3, 6)[1:]
+    freed.untyped_storage().resize_(0)
+    with mode():
+        often(lambda: (nt.relu(x), nl.relu(x)))
+        for other in (torch._neg_view(x), x.T.contiguous().T, x.bfloat16(), x.half(), x[:1]):
+            assert torch.equal(nt.relu(other), F.relu(other))
+        assert not nt.relu(torch._efficientzerotensor(2, 6)).any()
+        assert torch.equal(nt.relu(x.to_sparse()).to_dense(), F.relu(x))
+        with pytest.raises(ValueError, match="freed"):
+            nl.relu(freed)
+
+
+def test_a_plan_follows_autocast_and_inference_mode():
+    x, slope = torch.ones(4, 3), torch.ones(1)
+    for _ in range(2):
+        for dtype in (None, torch.bfloat16, torch.float16):
+            with torch.autocast("cpu", dtype, enabled=bool(dtype)):
+                for given in (x, x.bfloat16()):
+                    for name, others in (("cross_entropy", [given]), ("silu", [])):
+                        found = often(partial(getattr(nt, name), given, *others))
+                        assert found.dtype is getattr(F, name)(given, *others).dtype
+                assert often(lambda: nt.prelu(x, slope)).dtype is F.prelu(x, slope).dtype
+    for given in (x, torch.ones(512, 512)):
+        for is_on in (False, True, False):
+            with torch.inference_mode(is_on):
+                assert often(partial(nt.relu, given)).is_inference() == is_on
 
 
 def test_results_that_are_still_held_cost_no_python_calls():
@@ -178,3 +250,6 @@ def test_a_call_that_warns_does_so_every_time():
         with pytest.warns(UserWarning, match="deprecated") as caught:
             often(call)
         assert len(caught) == OFTEN
+    with pytest.warns(UserWarning, match="deprecated") as caught:
+        nt.softmax(x)
+    assert caught[0].filename == __file__

@@ -92,6 +92,16 @@ def test_a_storage_that_was_changed_is_not_reused(change):
     assert (storage.is_shared(), storage.resizable(), storage.nbytes()) == (False, True, x.nbytes)
 
 
+@needs_reuse
+def test_a_reused_storage_takes_any_type_and_starts_a_new_version():
+    first = nt.relu(torch.ones(LARGE)).add_(1)
+    address = first.data_ptr()
+    del first
+    y = nt.relu(torch.ones(2, LARGE // 4, dtype=torch.float64))
+    assert (y.data_ptr(), y.dtype, y._version, y._base) == (address, torch.float64, 0, None)
+    assert torch.equal(y, torch.ones(2, LARGE // 4))
+
+
 def held_after(sizes, use=lambda y: y):
     """The sizes of the results whose memory is still there."""
     storages = [StorageWeakRef(use(nt.relu(torch.ones(n))).untyped_storage()) for n in sizes]

@@ -1,4 +1,4 @@
-"""A repeated call with `out=` on NumPy's arrays runs its plan, and keeps the rules for `out`."""
+"""A repeated call with `out=` runs its plan, and keeps the rules for `out`."""
 
 import sys
 
@@ -64,3 +64,29 @@ def test_an_out_that_overlaps_or_is_read_only(call):
     with pytest.raises(ValueError, match="read-only"):
         call(x, out)
     assert not out.any()
+
+
+@every_call
+def test_a_tensor_as_out_is_planned_and_the_tape_hears_of_the_write(call):
+    x, out = nl.Tensor(normal((4, 6))), nl.Tensor(np.ones((4, 6), np.float32))
+    plan(lambda: call(nl.Tensor(normal((4, 6), seed=1)), out))
+    leaf = nl.Tensor(normal((4, 6)), requires_grad=True)
+    total = (leaf * out).sum()
+    got, names = functions_run(lambda: call(x, out))
+    assert got is out
+    assert "compute" not in names
+    assert_same_bits(out.numpy(), call(x, None).numpy())
+    with pytest.raises(RuntimeError, match="overwritten"):
+        nl.grad(total, [leaf])
+    frozen = np.zeros((4, 6), np.float32)
+    frozen.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        call(x, nl.Tensor(frozen))
+
+
+def test_a_planned_write_takes_a_result_off_the_tape_and_leaves_a_leaf_on_it():
+    x, leaf = nl.Tensor(normal((4, 6))), nl.Tensor(normal((4, 6)), requires_grad=True)
+    plan(lambda: nl.softmax(x, out=leaf))
+    assert nl.softmax(x, out=leaf).requires_grad
+    for _ in range(2 * _core.CALLS_BEFORE_PLANNING):
+        assert not nl.softmax(x, out=leaf * 2).requires_grad

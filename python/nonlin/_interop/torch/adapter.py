@@ -13,6 +13,7 @@ from nonlin._ops import derivatives
 from nonlin._ops.activations.catalog import identity
 from nonlin._ops.in_place import KeepingInput
 from nonlin._ops.op import OUT, Op, Values
+from nonlin._ops.plans import planned
 from nonlin._tensor.tensor import Tensor
 
 
@@ -21,8 +22,9 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
         return dict(torch.compiler.disable(call)(op, values, outs))
     tensors = _checked_tensors(op.function, values, outs)
     if op.is_arithmetic:
-        given = {name: memory.as_tensor(op.function, name, value) for name, value in values.items()}
-        return dict(op.formula(torch, given))
+        if len(tensors) < len(values) + len(outs):
+            values = {n: memory.as_tensor(op.function, n, value) for n, value in values.items()}
+        return dict(op.formula(torch, values))
 
     for tensor in () if outs else tensors:  # A subclass may know a shorter way.
         if (own := getattr(type(tensor), "_nonlin_call", None)) and (found := own(op, values)):
@@ -75,9 +77,15 @@ def _transformed(op: Op, values: Values, outs: Values) -> dict[str, Any]:
 
 def _new_results(op: Op, values: Values, needs_operator: bool) -> dict[str, Any]:
     if not needs_operator:
-        return autograd.recorded(op, values, lambda op: memory.run(op, values, {}))
+        return _recorded(op, values)
     results = custom_op.run(op, {**values, **_copies_to_save(op, values)})
     return dict(zip(op.results, results, strict=True))
+
+
+@planned
+def _recorded(op: Op, values: Values) -> dict[str, Any]:
+    """It has plans of its own, for the calls that go on to copy its results."""
+    return autograd.recorded(op, values, lambda op: memory.run(op, values, {}))
 
 
 def _copies_to_save(op: Op, values: Values) -> Values:

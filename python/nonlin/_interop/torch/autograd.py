@@ -3,7 +3,9 @@
 # mypy: disable-error-code="misc"
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +17,8 @@ from nonlin._interop.torch.derivatives import by_autograd, by_torch_func
 from nonlin._interop.torch.plans import TorchKind
 from nonlin._ops import derivatives
 from nonlin._ops.activations.catalog import identity
-from nonlin._ops.op import Op, Values
-from nonlin._ops.plans import observed, planned
+from nonlin._ops.op import OUT, Op, Values
+from nonlin._ops.plans import keep_unplanned, observed, planned
 
 Tensors = Sequence[torch.Tensor]
 
@@ -39,24 +41,46 @@ def split(op: Op, values: Values) -> tuple[Call, list[torch.Tensor]]:
     return Call(op, tuple(tensors), others), list(tensors.values())
 
 
-class Node(NamedTuple):
-    """What a backward has to know of a call. It holds no array, so a plan can use it again.
+class Step(NamedTuple):
+    """What a backward has to know of its call."""
+
+    op: Op
+    backend: str | None
+    #: The names of the values, of those that want a gradient, and of the saved tensors.
+    names: tuple[str, ...]
+    need: tuple[str, ...]
+    saved: tuple[str, ...]
+    #: If Op.prefers has added to those, the names of the ones that are no copies.
+    watched: tuple[str, ...] | None
+    residuals: tuple[str, ...]
+
+
+_core.key_by_identity(Step)
+
+
+@dataclass(slots=True)
+class Node:
+    """What to keep of a call. It holds no array, so a plan can use it again.
 
     A place counts through the op's results and residuals, and then back from the last value.
     """
 
-    op: Op
-    backend: str | None
-    #: Of the values, and of those that will want a gradient.
-    names: tuple[str, ...]
-    need: tuple[str, ...]
-    outputs: tuple[int, ...]
+    step: Step
     is_in_place: bool
-    residuals: Mapping[str, int]
-    #: The tensors to save, those of Op.prefers among them, and the other values to save.
-    saved: Mapping[str, int]
-    watched: Mapping[str, int]
+    #: From the items at all places, a tuple of these.
+    outputs: Callable[[Any], Any]
+    residuals: Callable[[Any], Any]
+    saved: Callable[[Any], Any]
+    #: The places of Op.prefers, and of the values to save that are no tensors.
+    preferred: tuple[int, ...]
     copied: Mapping[str, int]
+
+
+def _getter(places: Collection[int]) -> Callable[[Any], Any]:
+    """Unlike operator.itemgetter, it makes a tuple even of one item or none."""
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(next((slice(p, p + 1 or None) for p in places), slice(0)))
 
 
 def item_sizes(values: Values) -> dict[str, int]:
@@ -68,76 +92,69 @@ def item_sizes(values: Values) -> dict[str, int]:
 def recorded(op: Op, values: Values, compute: Callable[[Op], Values]) -> dict[str, Any]:
     """The op's results, with their node. `compute` runs an op on these values, below autograd."""
     need = item_sizes(values)
-    results = compute(op.with_residuals(need))
+    results = dict.fromkeys(op.results) | dict(compute(op.with_residuals(need)))
     places = {name: place for place, name in enumerate(results)}
     given = {name: place for place, name in enumerate(values, -len(values))}
     to_save = {n: (places | given)[n] for n in derivatives.saves(op, values, need, results)}
     is_in_place = results[op.results[0]] is values.get("x")
-    watched = {name: given[name] for name in op.prefers() if name in need and not is_in_place}
+    prefers = {name: given[name] for name in op.prefers() if name in need and not is_in_place}
+    watched = tuple(name for name in prefers if type(values[name]) in modes.PLAIN_TYPES)
     copied = {
         name: place
         for name, place in to_save.items()
         if name in values and not isinstance(values[name], torch.Tensor)
     }
-    node = Node(
-        with_own_fields(op),
-        _core.backend_choice.get(),
-        tuple(values),
-        tuple(need),
-        tuple(places[name] for name in op.results),
-        is_in_place,
-        {name: place for name, place in places.items() if name not in (*op.results, *to_save)},
-        {name: place for name, place in to_save.items() if name not in copied} | watched,
-        watched,
-        copied,
-    )
+    saved = {name: place for name, place in to_save.items() if name not in copied} | prefers
+    residuals = {n: place for n, place in places.items() if n not in (*op.results, *to_save)}
+    step = Step(
+        with_own_fields(op), _core.backend_choice.get(), tuple(values), tuple(need), tuple(saved),
+        watched if prefers else None, tuple(residuals),
+    )  # fmt: skip
+    getters = map(_getter, (range(len(op.results)), residuals.values(), saved.values()))
+    node = Node(step, is_in_place, *getters, tuple(prefers.values()), copied)
     outputs = _attach(node, tuple(results.values()), *values.values())
-    if (runs := observed.get()) and isinstance(kind := runs[-1].kind, TorchKind):
-        kind.attach = functools.partial(_attach, node)
+    if (runs := observed.get()) and runs[-1] and isinstance(kind := runs[-1].kind, TorchKind):
+        kind.attach, runs[-1].results = functools.partial(_attach, node), results
     return dict(zip(op.results, outputs, strict=True))
 
 
 class Nonlin(torch.autograd.Function):
-    """It is given results that have been computed already, as those of a plan are."""
+    """It is given results that have been computed already, as those of a plan are.
+
+    Both methods run between kernels that have emptied the CPU's caches, where each line costs about
+    a microsecond. So all that depends on the call alone is decided in its Node or by its plan.
+    """
 
     @staticmethod
-    def forward(ctx: Any, node: Node, results: Tensors, *values: Any) -> tuple[torch.Tensor, ...]:
-        every, watches, copies, residuals = [*results, *values], {}, {}, {}
-        for name, place in node.watched.items():
-            watches[name] = preferred.Watch(every[place])
-            every[place] = preferred.to_save(every[place])
-        for name, place in node.copied.items():  # Autograd notices a write only to a tensor.
-            copies[name] = snapshot(node.op.function, name, every[place])
-        for name, place in node.residuals.items():
-            residuals[name] = every[place]
+    def forward(ctx: Any, node: Node, results: tuple[Any, ...], *values: Any) -> Any:
+        every, watches, copies = results + values, (), None
+        if node.preferred:
+            every, watches = preferred.to_save(every, node.preferred)
+        if node.copied:
+            copies = _copies(node, every)
         if node.is_in_place:
             ctx.mark_dirty(results[0])
-        ctx.kept = node, watches, copies, residuals
-        ctx.save_for_backward(*map(every.__getitem__, node.saved.values()))
-        ctx.set_materialize_grads(False)
-        return tuple(map(every.__getitem__, node.outputs))
+        ctx.kept = node.step, watches, copies, node.residuals(every)
+        ctx.to_save, ctx.materialize_grads = node.saved(every), False
+        return node.outputs(every)
 
     @staticmethod
     def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         """Autograd undoes broadcasting and promotion."""
-        node, watches, copies, residuals = ctx.kept
-        op, dy, saved = node.op, incoming[0], dict(zip(node.saved, ctx.saved_tensors, strict=True))
-        if watches:
-            saved = preferred.to_use(op, node.backend, saved, watches)
+        (step, watches, copies, residuals), saved = ctx.kept, ctx.saved_tensors
         if residuals:
-            ctx.kept = node, watches, copies, {}
-        # They are constants, and have no room for a batch.
-        if residuals and dy is not None and _is_first_order(dy):
-            if residuals.keys().isdisjoint(node.need):
-                saved |= residuals
-            elif all(other is None for other in incoming[1:]):  # They are the loss's alone.
-                run = derivatives.settings_of(op, node.backend).run
-                found = {name: run(_scaled, op, part, dy) for name, part in residuals.items()}
-                return None, None, *map(found.get, node.names)
-        return _gradients(op, node.backend, node.names, node.need, incoming, saved | copies)
+            ctx.kept = step, watches, copies, ()
+        is_written = bool(watches) and not all(map(preferred.Watch.is_unchanged, watches))
+        return _gradients(step, incoming, saved, copies, residuals, is_written)
 
 
 _attach = private.plain_apply(Nonlin)
+
+
+def _copies(node: Node, every: Sequence[Any]) -> Values:
+    """Autograd notices a write only to a tensor."""
+    function = node.step.op.function
+    return {name: snapshot(function, name, every[place]) for name, place in node.copied.items()}
 
 
 def _is_first_order(dy: torch.Tensor) -> bool:
@@ -146,19 +163,34 @@ def _is_first_order(dy: torch.Tensor) -> bool:
 
 @planned
 def _gradients(
-    op: Op,
-    backend: str | None,
-    names: tuple[str, ...],
-    need: tuple[str, ...],
+    step: Step,
     incoming: tuple[torch.Tensor | None, ...],
-    saved: Values,
+    tensors: Tensors,
+    copies: Values | None,
+    residuals: Tensors,
+    is_written: bool,
 ) -> tuple[torch.Tensor | None, ...]:
+    op, dy, saved = step.op, incoming[0], dict(zip(step.saved, tensors, strict=True))
+    run = derivatives.settings_of(op, step.backend).run
+    if is_written:
+        saved = {OUT: saved[OUT]}
+    elif step.watched is not None:
+        saved = preferred.to_use(op, step.backend, saved, step.watched)
+    # They are constants, and have no room for a batch.
+    if residuals and dy is not None and _is_first_order(dy):
+        named = dict(zip(step.residuals, residuals, strict=True))
+        if named.keys().isdisjoint(step.need):
+            saved |= named
+        elif all(other is None for other in incoming[1:]):  # They are the loss's alone.
+            keep_unplanned()
+            scaled = {name: run(_scaled, op, part, dy) for name, part in named.items()}
+            return None, None, *map(scaled.get, step.names)
     found: Values = {}
     if given := {n: dy for n, dy in zip(op.results, incoming, strict=True) if dy is not None}:
         of_formula = by_torch_func if private.is_under_torch_func() else by_autograd
-        settings = derivatives.settings_of(op, backend)
-        found = settings.run(derivatives.gradients, op, given, saved, need, of_formula)
-    return None, None, *map(found.get, names)
+        saved.update(copies or {})
+        found = run(derivatives.gradients, op, given, saved, step.need, of_formula)
+    return None, None, *map(found.get, step.names)
 
 
 def _scaled(op: Op, gradient: torch.Tensor, dloss: torch.Tensor) -> torch.Tensor:

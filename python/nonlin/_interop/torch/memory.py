@@ -93,7 +93,7 @@ class _Host(TorchCpuProducts, Host):
         self._allocate = allocate
 
     def empty(self, shape: Sequence[int], dtype: DType, order: Shape = ()) -> Array:
-        steps, kind, size, strides = _layout(tuple(shape), dtype, order)
+        shape, steps, kind, size, strides = _layout(tuple(shape), dtype, order)
         tensor = self._allocate(shape, steps, kind, size)
         return array_at(tensor, tensor.data_ptr(), shape, strides, dtype, True)
 
@@ -108,11 +108,14 @@ _HOST_FOR_PRODUCTS = _Host(storages.unkept)
 
 
 @functools.lru_cache(256)
-def _layout(shape: Shape, dtype: DType, order: Shape) -> tuple[Shape, torch.dtype, int, Shape]:
-    # NumPy refuses a shape whose size overflows.
-    size = np.broadcast_to(np.empty((), dtype), shape).nbytes
-    steps = tuple(dense_strides(shape, 1, order or range(len(shape))))
-    return steps, getattr(torch, dtype.name), size, tuple(step * dtype.itemsize for step in steps)
+def _layout(
+    shape: Shape, dtype: DType, order: Shape
+) -> tuple[Shape, Shape, torch.dtype, int, Shape]:
+    # NumPy refuses a shape whose size overflows, and makes Python's integers of its lengths.
+    like = np.broadcast_to(np.empty((), dtype), shape)
+    steps = tuple(dense_strides(like.shape, 1, order or range(like.ndim)))
+    strides = tuple(step * dtype.itemsize for step in steps)
+    return like.shape, steps, getattr(torch, dtype.name), like.nbytes, strides
 
 
 def device_for(values: Iterable[object]) -> Device:

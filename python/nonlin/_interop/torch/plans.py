@@ -14,11 +14,11 @@ from nonlin._ops.plans import Finish, Kind, Run
 
 
 class TorchKind(Kind):
-    #: If the call has become a node of autograd, what makes one of the results and then the values.
-    attach: Callable[..., Any] | None = None
+    #: If the call has become a node of autograd, what gives its results that node.
+    attach: Finish | None = None
 
     def __init__(self, array_of: Callable[[torch.Tensor], Any], device: Device) -> None:
-        self._array_of, self.max_threads = array_of, torch.get_num_threads()
+        self._array_of, self.max_threads = array_of, torch.get_num_threads
         self.gpu = device if isinstance(device, TorchGpu) else None
 
     def array_of(self, operand: Any) -> Any:
@@ -30,8 +30,8 @@ class TorchKind(Kind):
             make = functools.partial(
                 torch.empty_strided, *layout, dtype=result.dtype, device=result.device
             )
-        elif result.numel() < _core.MIN_TO_RELEASE_GIL:  # The fastest, but it keeps a tensor.
-            make = functools.partial(torch.empty_like, torch.empty_like(result))
+        elif result.nbytes < storages.LARGE:
+            make = functools.partial(private.empty_on_cpu, *layout, result.dtype)
         else:
             make = functools.partial(storages.empty, *layout, result.dtype, result.nbytes)
         return make, torch.Tensor.data_ptr
@@ -47,19 +47,11 @@ class TorchKind(Kind):
             return None
         return _is_own_result if self.attach else _is_writable
 
-    def finish(self, run: Run, places: dict[str, int]) -> Finish | None:
-        if attach := self.attach:
-            numbers = tuple(None if name in places else v for name, v in run.values.items())
-            order = [places.get(name, at) for at, name in enumerate(run.values, -len(numbers))]
+    def finish(self, run: Run) -> Finish | None:
+        if self.attach:
+            return self.attach
 
-            def with_node(results: tuple[Any, ...], operands: tuple[Any, ...]) -> tuple[Any, ...]:
-                attach(results[:count], *map((operands + numbers).__getitem__, order))
-                return results
-
-            count = len(run.results)
-            return with_node
-
-        def with_versions(results: tuple[Any, ...], _: object) -> tuple[Any, ...]:
+        def with_versions(results: tuple[Any, ...], *_: object) -> tuple[Any, ...]:
             for place in written:
                 torch.autograd.graph.increment_version(results[place])
             return results
@@ -77,30 +69,36 @@ def _is_own_result(out: torch.Tensor) -> bool:
     return not out.is_leaf and private.base_of(out) is out
 
 
-def _describe_library() -> tuple[Any, ...] | None:
-    """None if PyTorch has to see the call."""
-    return None if modes.is_watched() else (torch.is_grad_enabled(), torch.get_num_threads())
+#: While these give these answers, nothing watches and autocast is off. C++ asks them, since a frame
+#: of Python would be a tenth of a small call.
+_USUAL = (
+    (private.compiler_hook, None),
+    (private.dispatch_mode_count, 0),
+    (private.function_mode_count, 0),
+    (private.is_jit_tracing, False),
+    (private.is_under_torch_func, False),
+    (private.dual_level, -1),
+    (private.is_under_autocast, False),
+)
 
 
-def _describe(tensor: torch.Tensor) -> tuple[Any, ...] | None:
-    """None unless its memory holds its values."""
-    if tensor.is_cpu:
-        gpu = None
-    elif tensor.is_cuda:
-        gpu = (index := tensor.get_device()), private.current_stream(index)
-    else:
+def _describe_modes() -> tuple[Any, ...] | None:
+    """None if PyTorch has to see the call, or else the types of autocast."""
+    if modes.is_watched():
         return None
-    try:
-        address = tensor.data_ptr()
-        # Without memory, the address is just the offset.
-        if address <= 8 * tensor.storage_offset() or tensor.is_neg():
-            return None
-        return address, tensor.dtype, tensor.shape, tensor.stride(), tensor.requires_grad, gpu
-    except RuntimeError:  # It is sparse or nested.
+    return (
+        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+    )
+
+
+def _describe_device(tensor: torch.Tensor) -> tuple[int, int] | None:
+    if not tensor.is_cuda:
         return None
+    return (index := tensor.get_device()), private.current_stream(index)
 
 
 for _kind in modes.PLAIN_TYPES:
-    _core.key_by_layout(_kind, _describe, _describe_library)
+    _core.key_as_tensor(_kind, _USUAL, _describe_modes, _describe_device, torch.is_grad_enabled)
 for _kind in (torch.dtype, torch.Size):
     _core.key_by_identity(_kind)

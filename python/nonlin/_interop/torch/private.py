@@ -21,6 +21,8 @@ from torch.utils._python_dispatch import (
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 #: torch.jit.is_tracing() says the same, but its two Python frames would slow every small call.
 is_jit_tracing = torch._C._is_tracing
+#: None unless the compiler would take over the next Python function. Old releases cannot say.
+compiler_hook: Any = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", object)
 #: Under torch.func, a tensor's memory lacks its batch or its tangent.
 is_under_torch_func = torch._C._are_functorch_transforms_active
 #: From 0 up, a tensor may have a tangent. Asking each with unpack_dual() takes far longer.
@@ -46,8 +48,15 @@ current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 #: the CPU lack it.
 use_count: Any = getattr(torch._C, "_storage_Use_Count", None)
 handle_of = operator.attrgetter("_cdata")
-#: A differentiable view with a version counter of its own, which autograd unpacks after any write.
-unsafe_view = torch.ops.aten._unsafe_view.default
+#: As the compiler's code makes its tensors, from tuples of sizes and strides: with a type on new
+#: memory, or with an offset on a tensor's storage but as no view. The public ways take three times
+#: as long.
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
+reinterpret = torch._C._dynamo.guards._reinterpret_tensor
+#: It rises with each write. Autograd's own check of it cannot be caught for one tensor.
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+#: A `with` takes ten times as long.
+set_grad_enabled = torch._C._set_grad_enabled
 #: What PyTorch's own manual on subclasses of Tensor builds them from.
 no_torch_function = torch._C.DisableTorchFunctionSubclass
 follow_reshaping = return_and_correct_aliasing
@@ -60,8 +69,12 @@ is_under_autocast = torch._C._is_any_autocast_enabled
 stand_in_tensors = FakeTensorMode
 
 
-def plain_apply(function: type) -> Any:
-    """An autograd.Function's apply() without its look for transforms, which takes as long again."""
+def plain_apply(function: Any) -> Any:
+    """An autograd.Function's apply() without its look for transforms, which takes as long again.
+
+    Autograd then also calls its backward() without first looking for a vjp().
+    """
+    function._backward_cls.apply = function.backward
     return super(torch.autograd.Function, function).apply
 
 
@@ -105,11 +118,6 @@ def script_as(ours: Any, theirs: Any) -> None:
         torch.jit._builtins._register_builtin(ours, builtin)
     else:
         ours.__prepare_scriptable__ = lambda: theirs
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    """It rises with each write. Autograd's own check of it cannot be caught for one tensor."""
-    return int(tensor._version)
 
 
 def is_being_compiled(value: object) -> bool:

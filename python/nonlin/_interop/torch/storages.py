@@ -10,11 +10,11 @@ import ctypes
 import mmap
 import os
 import sys
-from collections.abc import Sequence
 
 import torch
 
 from nonlin import _core
+from nonlin._array.shapes import Shape
 from nonlin._interop.torch import private
 from nonlin._runtime import settings
 
@@ -33,23 +33,24 @@ def ask_for_huge_pages(address: int, size: int) -> None:
 
 
 class _Block:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, dtype: torch.dtype) -> None:
         try:
             self.storage = torch.UntypedStorage(size, device=_CPU)
         except RuntimeError:
             raise MemoryError(f"a result of {size} bytes could not be allocated") from None
         self.size, self._address = size, self.storage.data_ptr()
         self.handle = private.handle_of(self.storage)
+        self.retype(dtype)
         # A tensor holds the storage in C++, and untyped_storage() hands out our very object.
-        self.idle_uses, self._idle_references = (
+        self.idle_uses, self.idle_references = (
             private.use_count(self.handle),
             sys.getrefcount(self.storage),
         )
         ask_for_huge_pages(self._address, size)
 
-    def is_free(self) -> bool:
-        is_unused = private.use_count(self.handle) == self.idle_uses
-        return bool(is_unused and sys.getrefcount(self.storage) == self._idle_references)
+    def retype(self, dtype: torch.dtype) -> None:
+        """Results are made from a tensor, since set_() takes as long as the rest of a call."""
+        self.tensor, self.dtype = torch.empty(0, dtype=dtype, device=_CPU).set_(self.storage), dtype
 
     def is_as_new(self) -> bool:
         """Not resized, moved to shared memory or pinned to its size by numpy()."""
@@ -58,38 +59,36 @@ class _Block:
         return place == (self._address, self.size) and storage.resizable()
 
 
-#: By id, the latest last. A thread takes one by popping it, which needs no lock.
+#: By the id of its storage, the latest last. A thread takes one by popping it, which needs no lock.
 _blocks: dict[int, _Block] = {}
 #: The latest sizes that differ. More of them would take lengths that vary for a cycle.
 _sizes: collections.deque[int] = collections.deque(maxlen=16)
 
 
-def empty(
-    shape: Sequence[int], steps: Sequence[int], dtype: torch.dtype, size: int
-) -> torch.Tensor:
+def empty(shape: Shape, steps: Shape, dtype: torch.dtype, size: int) -> torch.Tensor:
     """A dense tensor of `size` bytes."""
     if size < LARGE:
-        return torch.empty_strided(shape, steps, dtype=dtype, device=_CPU)
+        return private.empty_on_cpu(shape, steps, dtype)
     if size not in _sizes:
         _sizes.append(size)
         _release()
     elif size <= settings.cache_limit and private.use_count:
         found = _reused(size)
-        block = found or _new(size)
-        tensor = torch.empty(0, dtype=dtype, device=_CPU).set_(block.storage, 0, shape, steps)
-        _blocks[id(block)] = block
+        block = found or _new(size, dtype)
+        if block.dtype is not dtype:
+            block.retype(dtype)
+        tensor = private.reinterpret(block.tensor, shape, steps, 0)
+        _blocks[id(block.storage)] = block
         if not found:
             _give_way(0)
         return tensor
     return unkept(shape, steps, dtype, size)
 
 
-def unkept(
-    shape: Sequence[int], steps: Sequence[int], dtype: torch.dtype, size: int
-) -> torch.Tensor:
+def unkept(shape: Shape, steps: Shape, dtype: torch.dtype, size: int) -> torch.Tensor:
     """The same, but it is freed with its last use, and autograd may add to it in place."""
     try:
-        tensor = torch.empty_strided(shape, steps, dtype=dtype, device=_CPU)
+        tensor = private.empty_on_cpu(shape, steps, dtype)
     except RuntimeError:
         raise MemoryError(f"a result of {size} bytes could not be allocated") from None
     ask_for_huge_pages(tensor.data_ptr(), size)
@@ -98,29 +97,39 @@ def unkept(
 
 def forget(storage: torch.UntypedStorage) -> None:
     """It is then freed with its last use."""
-    for block in list(_blocks.values()):
-        if block.storage is storage:
-            _blocks.pop(id(block), None)
-            _give_way(0)
+    if _blocks.pop(id(storage), None):
+        _give_way(0)
+
+
+def is_unused(storage: torch.UntypedStorage) -> bool:
+    """Whether no tensor is on it, but for that of its block."""
+    return bool(private.use_count(private.handle_of(storage)) == 1 + (id(storage) in _blocks))
 
 
 def _reused(size: int) -> _Block | None:
-    for block in reversed(list(_blocks.values())):
-        if block.size != size or private.use_count(block.handle) != block.idle_uses:
-            continue
-        # Another thread may have used it and put it back meanwhile.
-        if _blocks.pop(id(block), None) and block.is_free() and block.is_as_new():
+    """The latest that is free, which is the likeliest to be in the CPU's caches."""
+    use_count = private.use_count
+    for block in [*_blocks.values()][::-1]:
+        if (
+            block.size == size
+            and use_count(block.handle) == block.idle_uses
+            and _blocks.pop(id(block.storage), None)
+            # Another thread may have used it and put it back meanwhile.
+            and use_count(block.handle) == block.idle_uses
+            and sys.getrefcount(block.storage) == block.idle_references
+            and block.is_as_new()
+        ):
             return block
     return None
 
 
-def _new(size: int) -> _Block:
+def _new(size: int, dtype: torch.dtype) -> _Block:
     # Such as those that a data loader's worker has moved to shared memory.
     for block in list(_blocks.values()):
         if not block.is_as_new():
-            _blocks.pop(id(block), None)
+            _blocks.pop(id(block.storage), None)
     _give_way(size + _held() - settings.cache_limit)
-    return _Block(size)
+    return _Block(size, dtype)
 
 
 def _held() -> int:
@@ -132,7 +141,7 @@ def _give_way(size: int) -> None:
     for block in list(_blocks.values()):
         if size <= 0:
             break
-        _blocks.pop(id(block), None)
+        _blocks.pop(id(block.storage), None)
         size -= block.size
     _core.share_cache(_held(), _give_way)
 

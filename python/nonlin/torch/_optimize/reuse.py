@@ -119,7 +119,7 @@ class Reuse(private.PlainDispatchMode):
     def _storage(self, size: int) -> UntypedStorage:
         held = self._held.setdefault(size, collections.deque(maxlen=_MOST_HELD))
         for storage in reversed(held):
-            if private.use_count(private.handle_of(storage)) == 1:  # That is ours.
+            if storages.is_unused(storage):
                 held.remove(storage)
                 held.append(storage)
                 self._before_reuse(storage)
