@@ -6,11 +6,12 @@ import gc
 import multiprocessing
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
+from unittest import mock
 
 import nonlin as nl
 import torch
@@ -124,13 +125,33 @@ def _seconds() -> float:
 
 
 def _other_seconds() -> float:
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile() as profile, _timing_our_attention() as attention:
         start = time.perf_counter()
         _step()
-        whole = time.perf_counter() - start
+        whole = time.perf_counter() - start - sum(attention)
     events = [event for event in profile.events() if _PRODUCTS.match(event.name)]
     outermost = (event for event in events if not _is_within_product(event.cpu_parent))
     return whole - sum(float(event.cpu_time_total) for event in outermost) / 1e6
+
+
+@contextlib.contextmanager
+def _timing_our_attention() -> Iterator[list[float]]:
+    """The profiler does not see it. The list's sum is its seconds in both directions."""
+    from nonlin.torch import _attention
+
+    attend, marks = _attention._attend, list[float]()
+
+    def timed(*args: Any) -> torch.Tensor:
+        marks.append(-time.perf_counter())
+        y = attend(*args)
+        marks.append(time.perf_counter())
+        if y.grad_fn:
+            y.grad_fn.register_prehook(lambda *_: marks.append(-time.perf_counter()))
+            y.grad_fn.register_hook(lambda *_: marks.append(time.perf_counter()))
+        return y
+
+    with mock.patch.object(_attention, "_attend", timed):
+        yield marks
 
 
 def _is_within_product(event: Any) -> bool:
