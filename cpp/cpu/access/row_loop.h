@@ -107,6 +107,7 @@ class RowLoop {
   static constexpr int64_t kMinPerThread = 16384;
   /// No instruction set bundles longer rows.
   static constexpr int64_t kShortRow = 192;
+  static constexpr int64_t kLeastUnalignedStream = 8192;
   enum Buffer { kX, kOther, kKept, kOut, kPacked, kAux, kBuffers = kAux + kMaxAux };
 
   /// A thread leaves out the rest once visit() has returned false.
@@ -265,8 +266,10 @@ class RowLoop {
     if (writes_) {
       T* found = arrays_.out ? find(*arrays_.out) : nullptr;
       tile.out = found ? found : buffer(part, kOut);
+      // A cache line that is written both ways takes as long as thousands of elements.
+      const bool has_whole_lines = (uintptr_t(found) | tile.stride * sizeof(T)) % kCacheLine == 0;
       tile.stream = found && found != tile.x && found != tile.other && !tile.columns &&
-                    !is_short(tile) &&
+                    (has_whole_lines ? !is_short(tile) : tile.length >= kLeastUnalignedStream) &&
                     should_stream(layout_.rows * layout_.length, 2 + !!arrays_.other, kTypeOf<T>);
     }
     return tile;

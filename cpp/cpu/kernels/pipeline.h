@@ -39,12 +39,12 @@ struct Stages {
   using Result = typename Function::template Result<Sweep>;
 
   static NL_INLINE void run_result(Function f, Sweep sweep) {
-    Result result{f.op, sweep};
+    Result result{f, sweep};
     result.finish();
     if constexpr (Function::has_result) {
       if (!sweep.tile.out) return;
       const auto value = [&](auto at) NL_LAMBDA { return result.value(at); };
-      if constexpr (std::is_same_v<Sweep, SingleRow<typename Function::V, Fit::overlapping>>) {
+      if constexpr (requires { sweep.fill_aligned(sweep.tile.out, value, true); }) {
         sweep.fill_aligned(sweep.tile.out, value, Function::may_repeat);
       } else {
         sweep.fill(sweep.tile.out, value, kNothing, kNothing);
@@ -53,15 +53,16 @@ struct Stages {
   }
 };
 
-/// From the first sweep's sums and the second's maximum, up to the last one's sums.
+/// Each stage is `lag` sweeps behind the one before. It starts after the first `lag` sweeps' sums
+/// and twice as many maxima, and ends with the last sweep's sums.
 template <class Function, class Make>
-NL_INLINE void run_overlapped(Function f, int64_t count, Make make) {
+NL_INLINE void run_overlapped(Function f, int64_t count, int64_t lag, Make make) {
   using S = Stages<Function, decltype(make(0, 0))>;
-  for (int64_t i = 1; i < count; ++i) {
-    // The last time, there is no later sweep, and one is looked at again.
-    typename S::Maximum maximum{f.op, make(i + 1 < count ? i + 1 : i, 0)};
-    typename S::Sums sums{f.op, make(i, 0)};
-    typename S::Result result{f.op, make(i - 1, 0)};
+  for (int64_t i = lag; i < count; ++i) {
+    // In the end there is no later sweep, and one is looked at again.
+    typename S::Maximum maximum{f.op, make(i + lag < count ? i + lag : i, 0)};
+    typename S::Sums sums{f.op, make(i, i & (lag - 1))};
+    typename S::Result result{f, make(i - lag, i & (lag - 1))};
     result.finish(), maximum.start(), sums.start();
     // The result comes before the sums, which overwrite what was kept for it.
     result.sweep.fill(
@@ -82,23 +83,25 @@ template <bool kMayOverlap = false, class Function, class Make>
 NL_INLINE void run_in_batches(Function f, int64_t count, int64_t batch, Make make) {
   using S = Stages<Function, decltype(make(0, 0))>;
   const auto& tile = make(0, 0).tile;
-  // Its first and last steps are those of a batch, so that they are compiled once.
-  const bool overlaps = kMayOverlap && count > 1 && tile.does_sums && tile.out;
+  // Its first and last steps are those of a batch, so that they are compiled once. A short sweep's
+  // reduction has to wait behind another.
+  const int64_t lag = batch > 2 ? 2 : 1;
+  const bool overlaps = kMayOverlap && count >= 2 * lag && tile.does_sums && tile.out;
   for (int64_t first = 0, end; first < count; first = end) {
-    end = overlaps ? 1 : first + batch < count ? first + batch : count;
+    end = overlaps ? lag : first + batch < count ? first + batch : count;
     if constexpr (Function::has_sums_stage) {
-      for (int64_t i = first; Function::kTraits.needs_max && tile.does_sums && i < end + overlaps;
-           ++i)
-        run_alone(typename S::Maximum{f.op, make(i, i - first)});
+      const int64_t maxima_end = Function::kTraits.needs_max ? end + overlaps * lag : first;
+      for (int64_t i = first; tile.does_sums && i < maxima_end; ++i)
+        run_alone(typename S::Maximum{f.op, make(i, 0)});
       for (int64_t i = first; tile.does_sums && i < end; ++i)
         run_alone(typename S::Sums{f.op, make(i, i - first)});
     }
     if constexpr (kMayOverlap) {
-      if (overlaps) run_overlapped(f, count, make), first = count - 1, end = count;
+      if (overlaps) run_overlapped(f, count, lag, make), first = count - lag, end = count;
     }
     if constexpr (Function::has_result_stage) {
       for (int64_t i = first; tile.does_result && i < end; ++i)
-        S::run_result(f, make(i, i - first));
+        S::run_result(f, make(i, overlaps ? i & (lag - 1) : i - first));
     }
   }
 }
@@ -144,7 +147,7 @@ NL_INLINE void run_along_memory(Function f, int64_t count, Make make) {
       if (is_last) sums.finish();
     });
     for_each_piece(4, [&](auto sweep, auto for_each_place, auto&, bool, bool) NL_LAMBDA {
-      typename S::Result result{f.op, sweep};
+      typename S::Result result{f, sweep};
       for_each_place([&](auto at) NL_LAMBDA {
         if (next) at.prefetch(tile.x + next);
         if (next && tile.other) at.prefetch(tile.other + next);
@@ -161,7 +164,7 @@ __attribute__((noinline)) void out_of_line(const Params& params, const cpu::RowT
                                            auto run) {
   auto op = make_op<typename Function::Op>(params);
   cpu::RowTile<T> tile = given;  // A copy, which the stores cannot alias.
-  run(Function{op}, tile);
+  run(Function{op, params}, tile);
 }
 
 /// The room that what a sweep keeps takes, if it moves so far along at a time.
@@ -213,10 +216,27 @@ NL_INLINE void run_bundles(const Params& params, const cpu::RowTile<T>& given) {
   out_of_line<Function>(params, given, [](Function f, cpu::RowTile<T>& tile) NL_LAMBDA {
     const int64_t whole = tile.rows / V::registers, count = whole + tile.rows % V::registers;
     const int64_t each = kFitOne ? V::size : kept_room<V>(tile.length, V::width);
-    run_in_batches(f, count, 1 + kBatchElements / each, [&](int64_t i, int64_t slot) NL_LAMBDA {
+    Register<T> ends[kBatchSums] = {0, 0};
+    const auto sweep = [&](int64_t i, int64_t slot) NL_LAMBDA {
       const int64_t first_row = i < whole ? i * V::registers : whole * (V::registers - 1) + i;
-      return RowBundle<V, kFitOne>{{}, tile, first_row, i < whole, slot * each};
-    });
+      return RowBundle<V, kFitOne>{{ends}, tile, first_row, i < whole, slot * each};
+    };
+    run_in_batches(f, count, 1 + kBatchElements / each, sweep);
+    if constexpr (Function::adds_to_batch) sweep(0, 0).add_ends();
+  });
+}
+
+template <class Function, Fit kEnd, bool kAligns, class T>
+NL_INLINE void run_single_rows(const Params& params, const cpu::RowTile<T>& given) {
+  using V = typename Function::V;
+  out_of_line<Function>(params, given, [](Function f, cpu::RowTile<T>& tile) NL_LAMBDA {
+    const int64_t each = kept_room<V>(tile.length, V::size);
+    V ends[kBatchSums] = {0, 0};
+    const auto sweep = [&](int64_t i, int64_t slot) NL_LAMBDA {
+      return SingleRow<V, kEnd, kAligns>{{ends}, tile, i, slot * each};
+    };
+    run_in_batches<Function::overlaps>(f, tile.rows, 1 + kBatchElements / (each + 1), sweep);
+    if constexpr (Function::adds_to_batch) sweep(0, 0).add_ends();
   });
 }
 
@@ -227,19 +247,17 @@ NL_INLINE void run_stages(const Params& params, const cpu::RowTile<T>& given) {
   if constexpr (Wide::has_columns) {
     if (given.columns) return run_columns<Function>(params, given);
   }
-  if constexpr (Wide::kIsTuned) {
-    if (given.length <= V::width) return run_bundles<Wide, true>(params, given);
-    if (given.length <= Wide::kMaxBundled * V::width)
-      return run_bundles<Wide, false>(params, given);
+  if constexpr (!Wide::kIsTuned) {
+    run_single_rows<Function, Fit::ragged, false>(params, given);
+  } else if (given.length <= V::width) {
+    run_bundles<Wide, true>(params, given);
+  } else if (given.length <= Wide::kMaxBundled * V::width) {
+    run_bundles<Wide, false>(params, given);
+  } else if (!Wide::has_sums_stage && given.length < kLeastAligned && !given.stream) {
+    run_single_rows<Function, Fit::overlapping, Wide::has_sums_stage>(params, given);
+  } else {
+    run_single_rows<Function, Fit::overlapping, true>(params, given);
   }
-  out_of_line<Function>(params, given, [](Function f, cpu::RowTile<T>& tile) NL_LAMBDA {
-    const int64_t each = kept_room<V>(tile.length, V::size),
-                  batch = 1 + kBatchElements / (each + 1);
-    run_in_batches<Function::overlaps>(f, tile.rows, batch, [&](int64_t i, int64_t slot) NL_LAMBDA {
-      return SingleRow<V, Wide::kIsTuned ? Fit::overlapping : Fit::ragged>{
-          {}, tile, i, slot * each};
-    });
-  });
 }
 
 }  // namespace nonlin::NL_ISA

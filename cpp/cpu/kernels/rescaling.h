@@ -7,6 +7,12 @@
 
 namespace nonlin::NL_ISA {
 
+/// A struct that holds nothing but vectors, as an array.
+template <class V, int kCount>
+struct Members {
+  V each[kCount];
+};
+
 template <template <class> class Function, class T>
 struct Rescaling {
   using R = Register<T>;
@@ -17,10 +23,6 @@ struct Rescaling {
   static_assert(kMembers <= cpu::kRowFields - cpu::kFinished);
   /// So many stay in the first-level cache from their sums to their result.
   static constexpr int64_t kChunkElements = 8192 / sizeof(T);
-
-  struct Members {
-    R each[kMembers];
-  };
 
   /// What conclude() has stored.
   template <class Row, class Sweep>
@@ -52,7 +54,7 @@ struct Rescaling {
         is_done = false;
         continue;
       }
-      Members members = __builtin_bit_cast(Members, op.finish(totals));
+      auto members = __builtin_bit_cast(Members<R, kMembers>, op.finish(totals));
 #pragma GCC unroll 8
       for (int i = 0; i < kMembers; ++i) at.store(field(cpu::kFinished + i), members.each[i]);
     }

@@ -43,6 +43,7 @@ struct RowStages {
   static constexpr bool has_columns = !kTraits.is_local;
   static constexpr bool has_result = Info::has_result;
   static constexpr bool overlaps = kIsTuned && has_result && !Info::has_value && !Info::rescales;
+  static constexpr bool adds_to_batch = Info::has_batch_sums && has_result_stage;
   /// Whether taking a row twice changes nothing.
   static constexpr bool may_repeat = !Info::has_batch_sums;
   static constexpr bool may_go_along_memory = overlaps && kIsCheap && !Info::keeps && may_repeat;
@@ -52,6 +53,7 @@ struct RowStages {
                                                        : kTraits.neutral_x;
 
   const Op& op;
+  const Params& params;
 
   template <int kWhich>
   static NL_INLINE V aux_input(auto sweep, auto at) {
@@ -100,6 +102,23 @@ struct RowStages {
     }
   }
 
+  /// A bundle's rows share one register for a finish() that has a logarithm or a division.
+  NL_INLINE Row finished(auto sweep) const {
+    using R = Register<T>;
+    using Narrow = RowStages<Function, R>;
+    constexpr int kMembers = sizeof(typename Narrow::Row) / sizeof(R);
+    if constexpr (requires { sweep.in_lanes(); } && kTraits.needs_max &&
+                  sizeof(Row) == kMembers * sizeof(V)) {
+      auto narrow = Narrow::finish(make_op<Function<R>>(params), sweep.in_lanes());
+      return [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) NL_LAMBDA {
+        auto members = __builtin_bit_cast(Members<R, kMembers>, narrow);
+        return __builtin_bit_cast(Row, Members<V, kMembers>{sweep.spread(members.each[kIndex])...});
+      }(std::make_integer_sequence<int, kMembers>());
+    } else {
+      return finish(op, sweep);
+    }
+  }
+
   static NL_INLINE void publish(Row row, auto sweep) {
     if constexpr (Info::has_value) sweep.put(kValue, row.value);
     if constexpr (kTraits.has_labels) sweep.put(kAtLabel, row.at_label);
@@ -125,7 +144,10 @@ struct RowStages {
     const Op& op;
     Sweep sweep;
     typename Info::Known about_row = known(sweep);
-    const T* written = sweep.tile.out && !sweep.tile.stream ? sweep.tile.out : sweep.tile.x;
+    /// A result that goes past the caches needs no fetching, and keeps the memory busy by itself.
+    const T* written = sweep.tile.out && !sweep.tile.stream
+                           ? sweep.tile.out
+                           : sweep.tile.x + sweep.tile.prefetch_distance;
     /// An initializer would be a loop, and keep them in memory.
     struct Totals {
       typename Sweep::Total each[kTraits.sums];
@@ -175,9 +197,10 @@ struct RowStages {
 
   template <class Sweep>
   struct Result {
-    const Op& op;
+    RowStages stages;
     Sweep sweep;
-    Row row = RowStages::finish(op, sweep);
+    const Op& op = stages.op;
+    Row row = stages.finished(sweep);
     V row_max = sweep.get(kRowMax);
 
     NL_INLINE V value(auto at) {
@@ -198,8 +221,8 @@ struct RowStages {
         if constexpr (Info::has_batch_sums) {
           V terms[kBatchSums];
           op.batch_terms(row, e, terms);
-          if (tile.batch_sums[0]) sweep.add_shared(at, tile.batch_sums[0], terms[0]);
-          if (tile.batch_sums[1]) sweep.add_shared(at, tile.batch_sums[1], terms[1]);
+          if (tile.batch_sums[0]) sweep.add_to_batch(at, 0, terms[0]);
+          if (tile.batch_sums[1]) sweep.add_to_batch(at, 1, terms[1]);
         }
         return op.result(row, e);
       }

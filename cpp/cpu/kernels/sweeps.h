@@ -10,7 +10,7 @@
 //   put(field, x)             stores each row's number, which all its lanes hold
 //   get(field)                each row's number, in the lanes that hold that row
 //   load_aux(at, aux)         loads an auxiliary input
-//   add_shared(at, run, x)    adds to a run with one number for each place, which all rows share
+//   add_to_batch(at, i, x)    adds to batch sum i, which has one number for each place
 //
 // A cursor is a Place with `kept`, where its whole vector may be kept from one step to the next,
 // and once(x), which zeroes the lanes that another position covers too.
@@ -79,9 +79,25 @@ NL_INLINE void for_each_whole(int64_t along, int64_t end, auto visit, Carry carr
   }
 }
 
+template <class V, Fit kFit>
+struct Cursor : Place<V, kFit == Fit::ragged> {
+  int64_t kept, along;
+
+  NL_INLINE V once(V x) const {
+    if constexpr (kFit != Fit::overlapping) return x;
+    V lanes = lane_numbers<V>(std::make_integer_sequence<int, V::size>());
+    return select(lanes >= typename V::Scalar(V::size - this->count), x, 0);
+  }
+};
+
 /// What the sweeps that go along their rows have in common. They step by kLength elements.
-template <class Sweep, int kLength, Fit kEnd>
+template <class Sweep, class T, int kLength, Fit kEnd>
 struct AlongRows {
+  using Step = Vec<T, kLength / Register<T>::size>;
+  /// The batch sums of an overlapping vector are kept apart until add_ends(), since a load has to
+  /// wait for an earlier store that it overlaps in part.
+  Step* ends;
+
   NL_INLINE const Sweep& self() const { return static_cast<const Sweep&>(*this); }
   NL_INLINE Position<kEnd> last() const { return last_position<kLength, kEnd>(self().tile.length); }
 
@@ -105,16 +121,22 @@ struct AlongRows {
         },
         carry);
   }
-};
 
-template <class V, Fit kFit>
-struct Cursor : Place<V, kFit == Fit::ragged> {
-  int64_t kept, along;
-
-  NL_INLINE V once(V x) const {
-    if constexpr (kFit != Fit::overlapping) return x;
-    V lanes = lane_numbers<V>(std::make_integer_sequence<int, V::size>());
-    return select(lanes >= typename V::Scalar(V::size - this->count), x, 0);
+  template <Fit kFit>
+  NL_INLINE void add_step(Position<kFit> position, int which, Step terms) const {
+    if constexpr (kFit == Fit::overlapping) {
+      ends[which] = ends[which] + terms;
+    } else {
+      Place<Step, kFit == Fit::ragged> at{position.along, position.count};
+      at.store(self().tile.batch_sums[which], at.load(self().tile.batch_sums[which]) + terms);
+    }
+  }
+  NL_INLINE void add_ends() const {
+    for (int which = 0; which < kBatchSums && kEnd == Fit::overlapping; ++which) {
+      Cursor<Step, kEnd> at{{last().along, last().count}, 0, 0};
+      if (T* sums = self().tile.batch_sums[which])
+        at.store(sums, at.load(sums) + at.once(ends[which]));
+    }
   }
 };
 
@@ -122,8 +144,8 @@ struct Cursor : Place<V, kFit == Fit::ragged> {
 /// register need no loop. A row that is left over after the full bundles fills one alone, with a
 /// `row_step` of 0.
 template <class V, bool kFitOne>
-struct RowBundle
-    : AlongRows<RowBundle<V, kFitOne>, V::width, kFitOne ? Fit::ragged : Fit::overlapping> {
+struct RowBundle : AlongRows<RowBundle<V, kFitOne>, typename V::Scalar, V::width,
+                             kFitOne ? Fit::ragged : Fit::overlapping> {
   using T = typename V::Scalar;
   using R = Register<T>;
   static constexpr bool is_strided = true, kFitsOne = kFitOne;
@@ -177,10 +199,9 @@ struct RowBundle
     return at.load(aux.data);
   }
   template <Fit kFit>
-  NL_INLINE void add_shared(Cursors<kFit> at, T* run, V terms) const {
-    Cursor<R, kFit> place{{at.along, at.count}, 0, 0};
+  NL_INLINE void add_to_batch(Cursors<kFit> at, int which, V terms) const {
     R sum = row_step ? across_registers(terms, kAdd) : R::of(terms.r[0]);
-    place.store(run, place.load(run) + place.once(sum));
+    this->add_step(Position<kFit>{at.along, at.count}, which, sum);
   }
 
   NL_INLINE T* numbers(int64_t field) const { return tile.fields + field * tile.pitch + first_row; }
@@ -201,11 +222,26 @@ struct RowBundle
   NL_INLINE V get(int64_t field) const {
     return V::generate([&](int index) NL_LAMBDA { return R(numbers(field)[index * row_step]); });
   }
+
+  /// The rows' numbers in one register, where work on them is done once for all.
+  struct InLanes {
+    const T* fields;
+    int64_t pitch, count;
+    NL_INLINE R get(int64_t field) const { return load_first<R>(fields + field * pitch, count, 1); }
+  };
+  NL_INLINE InLanes in_lanes() const {
+    return {numbers(0), tile.pitch, row_step ? V::registers : 1};
+  }
+  NL_INLINE V spread(R lanes) const {
+    return V::generate([&](int index) NL_LAMBDA { return R(lanes.r[0][row_step ? index : 0]); });
+  }
 };
 
+inline constexpr int64_t kLeastAligned = 512;
+
 /// A longer row, along which all the registers go together.
-template <class V, Fit kEnd>
-struct SingleRow : AlongRows<SingleRow<V, kEnd>, V::size, kEnd> {
+template <class V, Fit kEnd, bool kAligns = false>
+struct SingleRow : AlongRows<SingleRow<V, kEnd, kAligns>, typename V::Scalar, V::size, kEnd> {
   using T = typename V::Scalar;
   using Total = BlockSum<Register<T>>;
   static constexpr bool is_strided = false, kFitsOne = false;
@@ -221,17 +257,19 @@ struct SingleRow : AlongRows<SingleRow<V, kEnd>, V::size, kEnd> {
     at.offset = !aux.is_shared * row * tile.stride + at.along;
     return at.load(aux.data);
   }
-  NL_INLINE void add_shared(auto at, T* run, V terms) const {
-    at.offset = at.along;
-    at.store(run, at.load(run) + at.once(terms));
+  template <Fit kFit>
+  NL_INLINE void add_to_batch(Cursor<V, kFit> at, int which, V terms) const {
+    this->add_step(Position<kFit>{at.along, at.count}, which, terms);
   }
 
   /// As fill(), for a long row. Its stores are aligned, or else they do not go past the caches.
   /// Only one that `may_repeat` elements can move them, with an overlapping first vector.
-  NL_INLINE void fill_aligned(T* out, auto value, bool may_repeat) const {
+  NL_INLINE void fill_aligned(T* out, auto value, bool may_repeat) const
+    requires kAligns
+  {
     T* start = out + row * tile.stride;
     const int64_t skew = -uintptr_t(start) % sizeof(Register<T>) / sizeof(T);
-    const int64_t head = may_repeat && tile.length >= 512 ? skew : 0;
+    const int64_t head = may_repeat && tile.length >= kLeastAligned ? skew : 0;
     const bool streams = tile.stream && head == skew;
     V at_ends[2];
     Position<kEnd> end = this->last();
@@ -289,8 +327,9 @@ struct Columns {
   NL_INLINE V load_aux(auto at, cpu::RowAux<T> aux) const {
     return aux.is_shared ? V(aux.data[at.along]) : at.load(aux.data);
   }
-  NL_INLINE void add_shared(auto at, T* run, V terms) const {
-    run[at.along] += across_lanes(across_registers(at.masked(terms), kAdd), kAdd).r[0][0];
+  NL_INLINE void add_to_batch(auto at, int which, V terms) const {
+    tile.batch_sums[which][at.along] +=
+        across_lanes(across_registers(at.masked(terms), kAdd), kAdd).r[0][0];
   }
   NL_INLINE void fill(auto... arguments) const { fill_in_order(*this, arguments...); }
 
@@ -344,10 +383,10 @@ struct FoldedColumns {
   }
   /// The loop gives such a tile no shared auxiliary input.
   NL_INLINE V load_aux(auto at, cpu::RowAux<T> aux) const { return at.load(aux.data); }
-  NL_INLINE void add_shared(auto at, T* run, V terms) const {
+  NL_INLINE void add_to_batch(auto at, int which, V terms) const {
     T lanes[V::size];
     terms.store(lanes);
-    run += at.along;
+    T* run = tile.batch_sums[which] + at.along;
     for (int64_t lane = 0; lane < at.count; ++run) {
       T sum = 0;
       for (int64_t row = 0; row < tile.rows; ++row) sum += lanes[lane++];

@@ -11,7 +11,9 @@ def unary(name: str, *params: float) -> Kernel:
     return Kernel(name, params, Pass.forward)
 
 
-ADD, SUBTRACT, DIVIDE = (Kernel(name, (), Pass.binary) for name in ("add", "subtract", "divide"))
+ADD, SUBTRACT, MULTIPLY, DIVIDE = (
+    Kernel(name, (), Pass.binary) for name in ("add", "subtract", "multiply", "divide")
+)
 ZERO = unary("constant", 0.0)
 #: Its second operand, or 0 wherever its first is 0, even in the place of a NaN.
 UNLESS_ZERO = Kernel("hard_shrink", (0.0,), Pass.first)

@@ -83,6 +83,16 @@ def test_a_row_does_not_depend_on_the_others(shape):
         assert_same_bits(layer(x[some], 1), expected)
 
 
+@every_type
+def test_rows_of_one_element_pass_on_what_is_not_finite(dtype):
+    x = np.array([[-3], [0], [1e4], [np.inf], [-np.inf], [np.nan]], dtype)
+    for layer, value in ((nl.softmax, 1), (nl.log_softmax, 0)):
+        y = layer(x)
+        np.testing.assert_array_equal(y.astype(float).ravel(), [value] * 3 + [np.nan] * 3)
+        dx = layer.backward(np.full_like(x, 3), y=y)
+        np.testing.assert_array_equal(dx.astype(float).ravel(), [0] * 3 + [np.nan] * 3)
+
+
 def test_a_slice_leaves_the_memory_between_its_rows_alone():
     x = normal((3000, 5))
     expected = x.copy()

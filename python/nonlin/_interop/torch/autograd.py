@@ -105,7 +105,7 @@ def recorded(op: Op, values: Values, compute: Callable[[Op], Values]) -> dict[st
         if name in values and not isinstance(values[name], torch.Tensor)
     }
     saved = {name: place for name, place in to_save.items() if name not in copied} | prefers
-    residuals = {n: place for n, place in places.items() if n not in (*op.results, *to_save)}
+    residuals = {n: at for n, at in places.items() if n not in op.results and saved.get(n) != at}
     step = Step(
         with_own_fields(op), _core.backend_choice.get(), tuple(values), tuple(need), tuple(saved),
         watched if prefers else None, tuple(residuals),

@@ -13,6 +13,7 @@ from nonlin._device.device import Device
 from nonlin._ops import elementwise, rows
 from nonlin._ops.dispatch import apply
 from nonlin._ops.op import OUT, Gradient, Op, Values
+from nonlin._ops.scratch_math import MULTIPLY, SUBTRACT, chain, unary
 from nonlin._ops.signature import Shapes, Signature, same_shape
 from nonlin._runtime.arguments import flag
 
@@ -62,7 +63,29 @@ class AlongRows(Op):
             + "_backward" * is_backward
         )
         axes, params = self.axes(inputs[0].ndim), [bool(self.safe), scale]
+        is_plain = device.name == "cpu" and out is None and not (is_scaled or self.safe)
+        if is_plain and all(inputs[0].shape[axis] == 1 for axis in axes):
+            return _of_single_elements(device, function, struct, inputs, dtype)
         return rows.mapped(device, function, struct, params, axes, inputs, dtype, out, (mask,))
+
+
+def _of_single_elements(
+    device: Device, function: str, struct: str, inputs: list[Array], dtype: DType
+) -> Array:
+    """Such rows have no sums, and need only pass on what is not finite."""
+    x, dy, times = inputs[0], inputs[-1], MULTIPLY.unrounded()
+    chains: dict[str, list[tuple[Any, ...]]] = {
+        "softmax": [(SUBTRACT, x, x), (unary("affine", 1, 1), None)],
+        "log_softmax": [(SUBTRACT, x, x)],
+        "softmax_backward": [(times, x, dy), (SUBTRACT.unrounded(), dy, None), (MULTIPLY, x, None)],
+        "log_softmax_backward": [
+            (unary("exp").unrounded(), x), (times, dy, None), (SUBTRACT, dy, None)
+        ],
+    }  # fmt: skip
+    device.backend(function)
+    result = device.empty_like(x, dtype)
+    chain(device, result, *chains[struct])
+    return result
 
 
 class Forward(AlongRows):
