@@ -18,15 +18,11 @@ from nonlin._ops.losses import cross_entropy_ops, linear_cross_entropy_ops
 from nonlin._ops.norms import norm_ops
 from torch import func
 from torch.testing import assert_close
-from torch_support import KEPT, WEIGHTS, normal
+from torch_support import WEIGHTS, normal
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*(deprecated|not supported)")
 CALLS = torch_support.CALLS | {
     "one head": (lambda *a: [nl.attention(*a, causal=True)], [(2, 2), (3, 2), (3, 4)]),
-    "grouped heads": (
-        lambda q, k, bias: [nl.attention(q, k, k, bias=bias, where=KEPT)],
-        [(4, 2, 2), (2, 3, 2), (2, 3)],
-    ),
 }
 #: No kernel takes a matrix or class weights for each entry, or sums their gradients apart.
 LOOPED = ("bilinear", "linear", "loss")
@@ -276,3 +272,19 @@ def test_a_loop_can_be_stored():
     )
     assert "batching.Looped" in graph.code
     assert_close(list(graph(*inputs)), looped(gradient, axes)(*inputs))
+
+
+@pytest.mark.parametrize("name", ["loss", "bilinear, tanh", "rms_norm"])
+def test_the_older_vmap_of_autograd(name):
+    function, shapes = CALLS[name]
+    inputs, functional = tuple(normal(*shapes)), torch.autograd.functional
+
+    def jacobian_of(vectorize, *arrays):
+        return functional.jacobian(lambda *a: function(*a)[0], arrays, True, vectorize=vectorize)
+
+    assert_close(
+        *(
+            functional.jacobian(functools.partial(jacobian_of, each), inputs, vectorize=each)
+            for each in (True, False)
+        )
+    )

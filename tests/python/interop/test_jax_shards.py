@@ -201,7 +201,9 @@ ON_ROWS = {
     "mean": lambda x, labels, w: nl.cross_entropy(x, labels, axis=-1, weight=CLASS_WEIGHTS),
     "sum": lambda x, labels, w: nl.cross_entropy(x, labels, axis=-1, reduction="sum"),
     "binary mean": lambda x, labels, w: nl.sigmoid_cross_entropy(x, x * x),
-    "linear mean": lambda x, labels, w: nl.linear_cross_entropy(x, w, labels),
+    "linear mean": lambda x, labels, w: nl.linear_cross_entropy(
+        x, w, labels, class_weight=CLASS_WEIGHTS
+    ),
     "log_probs": lambda x, labels, w: nl.linear_log_probs(x, w, labels)[:3],
     "examples": lambda x, labels, w: jax.vmap(nl.linear_cross_entropy, (0, None, 0))(
         x, w, labels % 6
@@ -225,6 +227,25 @@ def test_rows_stay_on_their_devices(name, kind):
     assert not moves
     assert found[1][0].sharding.shard_shape(x.shape) == (2, 2, 6)
     np.testing.assert_allclose(flat(found), flat(quick_jit(step)(*arrays)), 1e-12, 1e-13, False)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_other_transforms_of_sharded_rows_and_weights(kind):
+    def loss(x, w):
+        layer = jax.checkpoint(lambda h, _: (jax.vmap(nl.rms_norm, (0, None))(h, w), None))
+        return (jax.lax.scan(layer, x, length=2)[0] ** 3).sum()
+
+    def slopes(x, w):
+        each = jax.vmap(lambda row: jax.jvp(nl.softmax, (row,), (row,))[1])
+        return jax.jvp(jax.grad(loss, (0, 1)), (x, w), (x, w)), jax.grad(
+            lambda x: (each(x) ** 2).sum()
+        )(x)
+
+    arrays = [each.numpy() for each in torch_support.normal((4, 6), (6,))]
+    # With explicit axes, JAX's vmap refuses a shared weight that is cut as the batch is.
+    found, _ = on_shards(slopes, arrays, (P("i"), P("i") if kind == AxisType.Auto else P()), kind)
+    np.testing.assert_allclose(flat(found), flat(quick_jit(slopes)(*arrays)), 1e-11, 1e-12, False)
 
 
 @pytest.mark.slow
@@ -265,6 +286,16 @@ def test_a_mean_over_shards_stays_in_range_without_x64():
         arrays = logits, np.int32([1, 1, 1, -100])
         loss, _ = on_shards(nl.cross_entropy, arrays, specs, AxisType.Auto)
         assert (loss.dtype, loss) == (np.float32, logits[0, 0])
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("weight", [3e38, 2e-38])
+def test_the_scale_of_class_weights_does_not_change_a_mean_over_shards(weight):
+    step = jax.value_and_grad(functools.partial(nl.cross_entropy, weight=np.float32([weight] * 2)))
+    arrays = np.float32([[9, 0], [0, 9]] * 2), np.int32([1] * 4)
+    with jax.enable_x64(False):
+        found, _ = on_shards(step, arrays, (P("i"), P("i")), AxisType.Auto)
+    np.testing.assert_allclose(flat(found), flat(nl.cross_entropy.value_and_grad(*arrays)), 1e-6)
 
 
 @pytest.mark.heavy

@@ -13,6 +13,8 @@ from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend.core import Primitive, unmapped_aval
 from jax.interpreters import ad, batching, mlir
 
+from nonlin._interop.jax.shards import repeated
+
 #: From the constants and the results' cotangents to the tangents' cotangents, all as lists.
 #: That of a result which is not used may be None.
 Transposed = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
@@ -70,14 +72,16 @@ def _batch(
     count: int,
     types: Types,
 ) -> Any:
-    size = next(
-        array.shape[axis] for array, axis in zip(arrays, axes, strict=True) if axis is not None
+    batch, first = next(
+        (jax.typeof(x), a) for x, a in zip(arrays, axes, strict=True) if a is not None
     )
+    size, cut = batch.shape[first], batch.sharding.spec[first]
     # Each call has a cotangent of its own for a tangent that they share.
-    pairs = zip(arrays[count:], axes[count:], strict=True)
     tangents = [
-        jnp.broadcast_to(t, (size, *t.shape)) if axis is None else jnp.moveaxis(t, axis, 0)
-        for t, axis in pairs
+        repeated(t, (size, *t.shape), batch.sharding, first)
+        if axis is None
+        else jnp.moveaxis(t, axis, 0)
+        for t, axis in zip(arrays[count:], axes[count:], strict=True)
     ]
     mapped = jax.vmap(transposed, (list(axes[:count]), 0), axis_size=size)
     found = _LINEAR.bind(
@@ -85,7 +89,7 @@ def _batch(
         *tangents,
         transposed=lambda fixed, incoming: mapped(list(fixed), list(incoming)),
         count=count,
-        types=tuple(unmapped_aval(size, 0, each) for each in types),
+        types=tuple(unmapped_aval(size, 0, each, cut) for each in types),
     )
     return found, [0] * len(found)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from nonlin._ops.signature import Axes, Signature
 
@@ -54,3 +55,19 @@ def lengths_of(signature: Signature) -> Mapping[int, int]:
             if lengths.get(axis, 1) == 1:
                 lengths[axis] = length
     return lengths
+
+
+def resharded(array: Any, sharding: Any) -> Any:
+    is_alike = jax.typeof(array).sharding.spec == sharding.spec
+    return array if is_alike else jax.reshard(array, sharding)
+
+
+def repeated(array: Any, shape: tuple[int, ...], batch: Any, axis: int) -> Any:
+    """Broadcast along a first axis that is cut as this axis of the sharding `batch` is.
+
+    A later cut would make the gradient gather all its terms.
+    """
+    if (cut := batch.spec[axis]) is None:
+        return jnp.broadcast_to(array, shape)
+    own = (None,) * (len(shape) - 1 - array.ndim) + tuple(jax.typeof(array).sharding.spec)
+    return jnp.broadcast_to(array, shape, out_sharding=batch.update(spec=jax.P(cut, *own)))

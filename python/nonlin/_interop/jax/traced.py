@@ -3,6 +3,7 @@
 A custom_jvp would not do, since JAX drops its rule where it splits a scan for a second derivative.
 """
 
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,7 +18,7 @@ from nonlin._array.snapshots import with_own_fields
 from nonlin._array.types import is_float_type
 from nonlin._interop.jax import callback, partitioned
 from nonlin._interop.jax.linear import needs_mesh, transpose_of
-from nonlin._interop.jax.shards import Shards
+from nonlin._interop.jax.shards import Shards, repeated, resharded
 from nonlin._ops import derivatives
 from nonlin._ops.batching import batched
 from nonlin._ops.broadcast_sums import summed_formula
@@ -43,7 +44,7 @@ class _Call:
     def bind(self, arrays: Values) -> list[Any]:
         operands = [arrays[name] for name in self.names]
         if shards := self.shards(list(map(jax.typeof, operands))):
-            operands = [_resharded(arrays[name], shards.of_argument(name)) for name in self.names]
+            operands = [resharded(arrays[name], shards.of_argument(name)) for name in self.names]
         return list(_CALL.bind(*operands, call=self))
 
     def shards(self, types: Sequence[Any]) -> Shards | None:
@@ -62,11 +63,6 @@ class _Call:
 def call(op: Op, arrays: Values, numbers: Values) -> dict[str, Any]:
     bound = _Call(with_own_fields(op), tuple(arrays), numbers, _core.backend_choice.get())
     return dict(zip(op.results, bound.bind(_varying_alike(arrays)), strict=True))
-
-
-def _resharded(array: Any, sharding: Any) -> Any:
-    is_alike = jax.typeof(array).sharding.spec == sharding.spec
-    return array if is_alike else jax.reshard(array, sharding)
 
 
 def _varying_alike(arrays: Values) -> Values:
@@ -121,14 +117,8 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, call: _Call) 
     def bind(op: Op, values: Values) -> Values:
         return dict(zip(op.results, replace(call, op=op).bind(values), strict=True))
 
-    def broadcast_to(array: Any, shape: tuple[int, ...]) -> Any:
-        """Cut as the batch is. A later cut would make the gradient gather all its terms."""
-        batch = jax.typeof(next(iter(mapped.values()))).sharding
-        if batch.spec[0] is None:
-            return jnp.broadcast_to(array, shape)
-        whole = _resharded(array, batch.update(spec=jax.P(*[None] * array.ndim)))
-        return jnp.broadcast_to(whole, shape, out_sharding=batch.update(spec=jax.P(batch.spec[0])))
-
+    batch = jax.typeof(next(iter(mapped.values()))).sharding
+    broadcast_to = functools.partial(repeated, batch=batch, axis=0)
     values = {**arrays, **mapped, **call.numbers}
     results = batched("jax", call.op, values, mapped, bind, broadcast_to)
     return results, [0] * len(results)
@@ -172,7 +162,7 @@ def _zero(result: Any) -> Any:
 def _of_type(gradient: Any, aval: Any) -> Any:
     """It may have the shape that its value was broadcast to, or broadcast to that itself."""
     whole = jnp.broadcast_to(gradient, jnp.broadcast_shapes(gradient.shape, aval.shape))
-    return _resharded(summed_formula(jnp, whole, aval.shape).astype(aval.dtype), aval.sharding)
+    return resharded(summed_formula(jnp, whole, aval.shape).astype(aval.dtype), aval.sharding)
 
 
 def _of_formula(op: Op, incoming: Values, saved: Values, need: Collection[str]) -> Values:

@@ -19,7 +19,7 @@ from nonlin._ops import rows
 from nonlin._ops.dispatch import apply
 from nonlin._ops.losses import entry_reductions
 from nonlin._ops.op import OUT, Blocks, Gradient, Op, Underived, Values, given
-from nonlin._ops.scratch_math import fill, unary
+from nonlin._ops.scratch_math import DIVIDE, UNLESS_ZERO, chain, fill, unary
 from nonlin._ops.signature import Axes, Shapes, Signature
 from nonlin._ops.softmax import softmax, softmax_ops
 from nonlin._ops.tensor_math.arithmetic import Binary, Scale, multiply
@@ -120,9 +120,7 @@ class Loss(Op):
         count = math.prod(np.delete(shape, self.axis).tolist())
         divisor: Any = np.float64(count)
         if np.ndim(values["target"]) < len(shape):
-            values["target"], divisor = self.labels_in_blocks(
-                blocks, values["target"], values.get("weight"), shape[self.axis]
-            )
+            values, divisor = self.labels_in_blocks(blocks, values, "weight", shape[self.axis])
         # A sum over blocks, or one that is yet to be divided, must not be rounded to 16 bits.
         is_double = self.dtype == "float64" or result_type(values["logits"]) == FLOAT64
         wide = replace(self, dtype="float64" if is_double else "float32")
@@ -144,13 +142,26 @@ class Loss(Op):
         return results
 
     def labels_in_blocks(
-        self, blocks: Blocks, labels: Any, weight: Any, classes: int
-    ) -> tuple[Any, Any]:
-        """The labels, which are checked as they are computed, and a mean's divisor."""
-        labels = blocks.checked(labels, functools.partial(self.check_labels, classes))
-        counted = given(target=labels, weight=weight)
-        op = _LabelWeight(**vars(self), classes=classes)
-        return labels, blocks.map(op, counted, {OUT: FLOAT64})[OUT]
+        self, blocks: Blocks, values: Values, weight_name: str, classes: int
+    ) -> tuple[dict[str, Any], Any]:
+        """The values, whose labels are checked as they are computed, and a mean's divisor."""
+        labels = blocks.checked(values["target"], functools.partial(self.check_labels, classes))
+
+        def divisor(weight: Any) -> Any:
+            op, counted = (
+                _LabelWeight(**vars(self), classes=classes),
+                given(target=labels, weight=weight),
+            )
+            return blocks.map(op, counted, {OUT: FLOAT64})[OUT]
+
+        weight = values.get(weight_name)
+        if weight is not None and self.reduction == "mean":
+            # Their scale does not change a mean, but could spoil it on the way.
+            op = _RescaledWeights(self.function, math.prod(np.shape(labels)))
+            weight = blocks.map(op, {"weight": weight, "divisor": divisor(weight)}, {OUT: FLOAT64})[
+                OUT
+            ]
+        return {**values, "target": labels, **given(**{weight_name: weight})}, divisor(weight)
 
     def label_weight(
         self, device: Device, labels: Array, weight: Array | None, classes: int, out: Array
@@ -286,6 +297,35 @@ class _LabelWeight(Underived, Loss):
         total = device.empty((), FLOAT64)
         self.label_weight(device, labels, arrays.get("weight"), self.classes, total)
         return {OUT: total}
+
+
+@dataclass
+class _RescaledWeights(Underived):
+    """Takes class weights as weight, and the divisor that they give so many labels."""
+
+    function: str
+    count: int
+    stored_name = "cross_entropy_ops.RescaledWeights"
+
+    def signature(self, shapes: Shapes) -> Signature:
+        return Signature(shapes, {"weight": (0,), "divisor": ()}, {OUT: (0,)}, (0,))
+
+    def run(self, device: Device, values: Values, outs: Values) -> dict[str, Array]:
+        weight, divisor = (device.array(self.function, n, values[n]) for n in ("weight", "divisor"))
+        rescaled = device.empty(weight.shape, FLOAT64)
+        fill(device, rescaled, DIVIDE, weight, unit_of_weights(device, divisor, self.count))
+        return {OUT: rescaled}
+
+
+def unit_of_weights(device: Device, divisor: Array, count: int) -> Array:
+    """It takes the divisor to between 1 and the count of rows, and is 1 for a divisor of 0."""
+    middle, unit = math.log(max(count, 1)) / 2, device.empty((), FLOAT64)
+    chain(
+        device, unit, (unary("abs"), divisor), (unary("log"), None),
+        (unary("affine", 1, -middle), None), (unary("softshrink", middle), None),
+        (unary("brelu", -700, 700), None), (UNLESS_ZERO, divisor, None), (unary("exp"), None),
+    )  # fmt: skip
+    return unit
 
 
 class _Call:

@@ -1,13 +1,10 @@
 """A linear layer with its cross-entropy, and their gradients, as ops."""
 
-import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import InitVar, dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from nonlin._array.types import FLOAT64, Array, DType
+from nonlin._array.types import FLOAT64, Array, DType, result_type
 from nonlin._device.device import Device
 from nonlin._ops.dispatch import call
 from nonlin._ops.losses import cross_entropy_ops, entry_reductions
@@ -15,7 +12,7 @@ from nonlin._ops.losses.cross_entropy_ops import Reduction
 from nonlin._ops.losses.output_layer import LAYER, Call, OutputLayer
 from nonlin._ops.losses.row_scores import CrossEntropy
 from nonlin._ops.op import OUT, Blocks, Gradient, Op, Values, given, refuse_gradient
-from nonlin._ops.scratch_math import DIVIDE, UNLESS_ZERO, chain, fill, unary
+from nonlin._ops.scratch_math import DIVIDE, fill
 from nonlin._ops.signature import Shapes
 
 
@@ -56,16 +53,18 @@ class LinearLoss(OutputLayer):
             device, self.function, values.get("dloss", 1.0), loss_shape, call.wide
         )
         class_weight = arrays.get("class_weight")
-        divisor: Any = arrays.get("divisor", call.divisor(class_weight))
+        divisor = arrays.get("divisor", call.divisor(class_weight))
         if reduction == "mean" and class_weight is not None:
             # Their scale does not change a mean, but could spoil it on the way.
-            unit = _unit_of_weights(device, divisor, arrays["target"].size)
+            unit = cross_entropy_ops.unit_of_weights(device, divisor, arrays["target"].size)
             scaled = device.empty(class_weight.shape, FLOAT64)
             fill(device, scaled, DIVIDE, class_weight, unit)
             class_weight = device.copy(scaled, call.wide)
-            # The first sum of the weights may have overflowed.
-            is_given = "divisor" in arrays
-            divisor = np.asarray(divisor / unit) if is_given else call.divisor(class_weight)
+            if "divisor" in arrays:
+                divisor = device.empty((), FLOAT64)
+                fill(device, divisor, DIVIDE, arrays["divisor"], unit)
+            else:  # The first sum of the weights may have overflowed.
+                divisor = call.divisor(class_weight)
 
         results, loss = {}, None
         if OUT in self.results:
@@ -94,27 +93,17 @@ class LinearLoss(OutputLayer):
         """Each block of a mean gets one `divisor`, which counts the labels of them all."""
         if self.batch_rank and self.reduction == "mean":
             return blocks.map(self, values, types)
-        target, divisor = self.of_logits.labels_in_blocks(
-            blocks, values["target"], values.get("class_weight"), values["weight"].shape[0]
-        )
-        values = {**values, "target": target}
+        classes = values["weight"].shape[0]
+        values, divisor = self.of_logits.labels_in_blocks(blocks, values, "class_weight", classes)
         if self.reduction == "none":
             return blocks.map(self, values, types)
         if self.reduction == "mean":
             values["divisor"] = divisor
         # A block's share of a sum must not be rounded to 16 bits.
-        return blocks.map(replace(self, dtype="float64"), values, types)
-
-
-def _unit_of_weights(device: Device, divisor: Array, count: int) -> Array:
-    """It takes the divisor to between 1 and the count of rows, and is 1 for a divisor of 0."""
-    middle, unit = math.log(max(count, 1)) / 2, device.empty((), FLOAT64)
-    chain(
-        device, unit, (unary("abs"), divisor), (unary("log"), None),
-        (unary("affine", 1, -middle), None), (unary("softshrink", middle), None),
-        (unary("brelu", -700, 700), None), (UNLESS_ZERO, divisor, None), (unary("exp"), None),
-    )  # fmt: skip
-    return unit
+        is_double = self.dtype == "float64" or any(
+            result_type(values[name]) == FLOAT64 for name in LAYER if name in values
+        )
+        return blocks.map(replace(self, dtype="float64" if is_double else "float32"), values, types)
 
 
 class Forward(LinearLoss):

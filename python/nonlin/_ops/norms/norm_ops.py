@@ -13,9 +13,9 @@ from nonlin._core import MOMENTS
 from nonlin._device.device import Device
 from nonlin._device.outputs import unaliased, unaliased_or_same
 from nonlin._ops import rows
-from nonlin._ops.batching import for_each_entry
 from nonlin._ops.dispatch import call
 from nonlin._ops.gradients import gradient_arrays
+from nonlin._ops.looped import for_each_entry
 from nonlin._ops.op import OUT, Gradient, Op, Values
 from nonlin._ops.signature import Shapes, Signature
 
