@@ -29,7 +29,7 @@ LAYERS: dict[str, tuple[Callable[..., Any], list[tuple[int, ...]]]] = {
     "layer_norm": (lambda w, x, _: nl.layer_norm(x, *w), [(WIDTH,)] * 2),
     "bilinear": (lambda w, x, _: nl.bilinear(x[..., :32], x[..., -32:], *w), [(32, 32, 32)]),
     "linear_cross_entropy": (
-        lambda w, x, labels: nl.linear_cross_entropy(x, *w, labels),
+        lambda w, x, labels: nl.linear_cross_entropy(x, w[0], labels),
         [(CLASSES, WIDTH)],
     ),
 }
@@ -92,7 +92,7 @@ def _model(threads: int) -> Iterator[Cell]:
     def plain_loss(logits: Any, label: Any) -> Any:
         return -jax.nn.log_softmax(logits)[label]
 
-    def gradient(norm: Any, gelu: Any, loss: Any) -> Callable[..., Any]:
+    def gradient(norm: Any, gelu: Any, loss: Any) -> Any:
         def of_example(blocks: Any, x: Any, label: Any) -> Any:
             for weight, bias, matrix in blocks:
                 x = x + gelu(matrix @ norm(x, weight, bias))
@@ -117,7 +117,7 @@ def _model(threads: int) -> Iterator[Cell]:
 
 
 def cells(names: list[str], threads: int) -> Iterator[Cell]:
-    jobs = {
+    jobs: dict[str, Callable[[int], Iterator[Cell]]] = {
         "jax_vmap": partial(_layers, "`jax.jit`", jax, _jitted),
         "torch_vmap": partial(_layers, "`torch.func`", torch.func, _in_torch),
         "jax_model": _model,
