@@ -25,9 +25,10 @@ struct RowStages {
   /// the hardware's own prefetching is enough along a row.
   static constexpr bool kIsCheap = !kTraits.needs_max;
   /// The registers in a row of a bundle. Each costs a rounding, which longer rows compensate.
-  static constexpr int kMaxBundled = kPart == Part::result                             ? 2
-                                     : kIsCheap && Info::has_result && !Info::rescales ? 4
-                                                                                       : 12;
+  static constexpr int kMaxBundled = kPart == Part::result          ? 2
+                                     : Info::rescales               ? kPlainTerms
+                                     : kIsCheap && Info::has_result ? 4
+                                                                    : 12;
   static constexpr bool has_result_stage = kPart == Part::all || kPart == Part::result;
   /// A cheap op has no long chains to interleave, and more registers than two would spill.
   using ForLongSweeps = RowStages<

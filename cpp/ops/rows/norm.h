@@ -49,7 +49,8 @@ struct Moments {
     auto underflows =
         (size < kLeast) & (abs(scaling.shift) < kSmallShift) & (scaling.scale < kGrow * kGrow);
     V centre = scaling.shift + m;
-    auto cancels = (m * m >= 0.6 * mean_square) & (abs(centre - scaling.shift) > 0);
+    // Cancelling magnifies the sums' errors. At 0.6 of the mean square they would pass 8 ULP.
+    auto cancels = (m * m >= 0.33 * mean_square) & (abs(centre - scaling.shift) > 0);
     V factor = select(overflows, kShrink, select(underflows, kGrow, V(1)));
     next = {scaling.scale * factor,
             select(overflows | underflows, scaling.shift * factor,

@@ -75,6 +75,21 @@ def test_every_kind_of_tile(norm, shape, dtype):
 
 
 @both
+@on_all_kernels
+@pytest.mark.parametrize("length", [8, 64, 96, 256])
+def test_rows_whose_roundings_all_go_one_way(norm, length):
+    """They have two values, and a mean on either side of where the sums are taken again."""
+    rng, places = np.random.default_rng(length), np.arange(length)
+    patterns = [
+        (-1.0) ** places,
+        np.where(places == 3, (length - 1) ** 0.5, -((length - 1) ** -0.5)),
+    ]
+    x = rng.uniform(0.5, 2, (1000, 1, 1)) * (rng.uniform(0.6, 1.25, (1000, 1, 1)) + patterns)
+    for order in "CF":
+        assert_standardizes(norm, np.array(x.reshape(-1, length), np.float32, order=order), 0)
+
+
+@both
 @every_type
 @every_layout
 def test_types_and_layouts(norm, dtype, layout):
