@@ -81,7 +81,7 @@ class CallKey {
 
   bool knows_modes_ = false, are_modes_usual_ = false, knows_grad_mode_ = false;
   size_t word_count_ = 0, operand_count_ = 0, named_count_ = 0;
-  uint64_t words_[160];
+  uint64_t words_[224];
   uintptr_t addresses_[kMaxOperands];
   /// Their counts say how many references the key holds. Clearing the rest would show in a call.
   PyObject *operands_[kMaxOperands], *named_[48];

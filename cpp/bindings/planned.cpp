@@ -22,7 +22,7 @@ namespace {
 
 /// Making a plan takes about as long as this many calls.
 constexpr int kCallsBeforePlanning = 16;
-constexpr size_t kMaxEntries = 512, kMaxResults = 6, kMaxValues = 12;
+constexpr size_t kMaxEntries = 512, kMaxResults = 24, kMaxValues = 12;
 
 py::tuple as_tuple(const auto& items) {
   py::tuple tuple(items.size());

@@ -1,5 +1,6 @@
 """Attention under autograd, on a GPU, and on other libraries' arrays."""
 
+import os
 import weakref
 
 import gpu
@@ -11,7 +12,8 @@ import torch
 from arrays import assert_close, assert_same_bits, every_type, normal, spread
 from nonlin._ops.attention import composed
 from plain_attention import plain, share_of_allowed
-from planning import OFTEN, python_frames
+from planning import OFTEN, often, python_frames, the_long_way
+from torch.utils.checkpoint import checkpoint
 
 SHAPES = (2, 4, 5, 3), (2, 2, 19, 3), (2, 2, 19, 2)
 SCORES = (2, 4, 5, 19)
@@ -256,6 +258,44 @@ def test_labels_follow_the_axes():
     assert (y.index.tolist(), y.columns.tolist()) == ([5], ["b"])
     with pytest.raises(ValueError, match="axis 0 of v has the label 6 at position 0"):
         nl.attention(frame, frame, frame[::-1])
+
+
+def test_second_order_leaves_out_what_takes_no_part():
+    where = torch.tensor([[False] * 3, [True, False, True]])
+
+    def second_order(rubbish):
+        given = leaves([(2, 2), (3, 2), (3, 2)])
+        for tensor, row in zip(given, (0, 1, 1), strict=True):
+            tensor.data[row] = rubbish
+        y = nl.attention(*given, where=where, softcap=2)
+        first = torch.autograd.grad(y.square().sum(), given, create_graph=True)
+        return torch.autograd.grad(sum(each.square().sum() for each in first), given)
+
+    torch.testing.assert_close(second_order(np.nan), second_order(0), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_packs_the_bits_again(reentrant):
+    def call(*tensors):
+        return nl.attention(*tensors, dropout=0.3, keep=torch.tensor(booleans(SCORES)))
+
+    given = leaves()
+    checkpoint(call, *given, use_reentrant=reentrant).sum().backward()
+    for tensor, right in zip(given, torch.autograd.grad(call(*given).sum(), given), strict=True):
+        assert torch.equal(tensor.grad, right)
+
+
+def test_a_repeated_step_under_autograd_is_planned():
+    given, options = leaves(), every_option()
+    options |= {name: torch.tensor(options[name]) for name in ("bias", "where", "keep")}
+    wanted = *given, options["bias"].requires_grad_()
+
+    def step():
+        y = nl.attention(*given, **options)
+        return torch.autograd.grad(y, wanted, y.detach())
+
+    torch.testing.assert_close(often(step), the_long_way(step), rtol=0, atol=0)
+    assert python_frames(step, os.path.dirname(nl.__file__)) <= 60
 
 
 def test_autocast_changes_nothing():

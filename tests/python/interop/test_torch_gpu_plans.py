@@ -36,6 +36,13 @@ def test_a_plan_gives_the_results_of_the_long_way(place, name):
     )
 
 
+def attention_with_every_option(x, labels):
+    """It has the most arguments and scratch arrays of any call."""
+    q, mask = x[None, None, :3, :3], labels[:3] > 0
+    options = {"causal": True, "softcap": 2.0, "dropout": 0.5, "where": mask, "keep": mask}
+    return nl.attention.backward(q, q, q, q, bias=q[..., :1, :], **options).k
+
+
 @pytest.mark.parametrize(
     "call",
     [
@@ -45,7 +52,7 @@ def test_a_plan_gives_the_results_of_the_long_way(place, name):
         lambda x, labels: nl.rms_norm.backward(x, x, x[0])[1],
         lambda x, labels: nl.cross_entropy.value_and_grad(x, labels)[1],
         lambda x, labels: nl.gelu.backward(2.0, x=x),
-        lambda x, labels: nl.attention.backward(*[x[:3, :4]] * 4, causal=True).k,
+        attention_with_every_option,
     ],
 )
 def test_the_usual_calls_get_a_plan(place, call):
