@@ -85,7 +85,9 @@ def test_gradients_of_targets_and_writes_make_few_python_calls_too(function):
         return y, *torch.autograd.grad(y, (x, p), y.detach() + 1, materialize_grads=True)
 
     often(lambda: call(nt, 0))
-    assert 0 < python_frames(lambda: call(nt, 1), OURS) <= 60
+    # An older PyTorch may not say whether its compiler is on, and then each key takes two calls.
+    most = 60 if torch.__version__ >= "2.13" else 80
+    assert 0 < python_frames(lambda: call(nt, 1), OURS) <= most
     torch.testing.assert_close(call(nt, 1), call(F, 1))
 
 
