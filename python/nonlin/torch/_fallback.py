@@ -62,7 +62,8 @@ def mirrors(
         def either(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():  # It cannot follow the rest, but takes this call whole.
                 return either(*args, **kwargs)
-            return ours_or_theirs(*args, **kwargs)
+            # Even an empty dict would be copied.
+            return ours_or_theirs(*args, **kwargs) if kwargs else ours_or_theirs(*args)
 
         # Compiled code tells one function from another by its code alone.
         function: Any = either

@@ -110,8 +110,10 @@ def recorded(op: Op, values: Values, compute: Callable[[Op], Values]) -> dict[st
         with_own_fields(op), _core.backend_choice.get(), tuple(values), tuple(need), tuple(saved),
         watched if prefers else None, tuple(residuals),
     )  # fmt: skip
-    getters = map(_getter, (range(len(op.results)), residuals.values(), saved.values()))
-    node = Node(step, is_in_place, *getters, tuple(prefers.values()), copied)
+    node = Node(
+        step, is_in_place, _getter(range(len(op.results))), _getter(residuals.values()),
+        _getter(saved.values()), tuple(prefers.values()), copied,
+    )  # fmt: skip
     outputs = _attach(node, tuple(results.values()), *values.values())
     if (runs := observed.get()) and runs[-1] and isinstance(kind := runs[-1].kind, TorchKind):
         kind.attach, runs[-1].results = functools.partial(_attach, node), results
@@ -127,7 +129,8 @@ class Nonlin(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, node: Node, results: tuple[Any, ...], *values: Any) -> Any:
-        every, watches, copies = results + values, (), None
+        watches: Sequence[preferred.Watch] = ()
+        every, copies = results + values, None
         if node.preferred:
             every, watches = preferred.to_save(every, node.preferred)
         if node.copied:
