@@ -199,6 +199,7 @@ def _picker(returned: Any, results: list[Any]) -> tuple[list[int], Any] | None:
     """Plan::picks and Plan::pack in C++, which make `returned`. None if it holds more."""
     places = {id(None): -1} | {id(result): place for place, result in enumerate(results)}
     items: Any
+    pack: Any
     if isinstance(returned, dict):
         names = list(returned)
         items, pack = returned.values(), lambda picked: dict(zip(names, picked, strict=True))
