@@ -22,6 +22,8 @@ class Cell:
     seconds: dict[str, float]
     #: Each contender's peak memory, where that is measured.
     mib: dict[str, float] = field(default_factory=dict, kw_only=True)
+    #: The relative error of each peer that is wrong on this data, where that is measured.
+    errors: dict[str, float] = field(default_factory=dict, kw_only=True)
 
     @property
     def fastest_peer(self) -> str:
@@ -50,6 +52,19 @@ def disagreements(expected: Any, peers: Mapping[str, Call]) -> dict[str, int]:
         for name, call in peers.items()
     }
     return {name: count for name, count in wrong.items() if count > strays * wide.size}
+
+
+def relative_error(expected: Any, got: Any) -> float:
+    """The least error of the worst 1% of the elements, among those that should be normal numbers.
+
+    The very worst say little, since cancellation spoils a few in any library.
+    """
+    wide = _sample(expected)
+    is_normal = np.isfinite(wide) & (np.abs(wide) >= np.finfo(wide.dtype).tiny)
+    if not is_normal.any():
+        return 0
+    errors = np.abs(_sample(got)[is_normal] / wide[is_normal] - 1)
+    return float(np.quantile(np.nan_to_num(errors, nan=1, posinf=1), 0.99))
 
 
 def race(

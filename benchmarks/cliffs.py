@@ -5,12 +5,14 @@ from collections.abc import Iterator
 
 import jax
 import numpy as np
-from cells import Cell, Job, disagreements
+from cells import Cell, Job, relative_error
 from cliff_cases import FAMILIES
 from tables import CLEAR_LOSS
 from timing import OURS, seconds_per_call
 
 NAMES = list(FAMILIES)
+#: With a larger relative error, some 10,000 ULP of a float32, a peer has not done the job.
+WRONG = 1e-3
 
 
 def cells(names: list[str], threads: int, match: str = "") -> Iterator[Cell]:
@@ -20,19 +22,22 @@ def cells(names: list[str], threads: int, match: str = "") -> Iterator[Cell]:
         for name in names:
             for case in FAMILIES[name](name):
                 if re.search(match, f"{case.function}, {case.row}"):
-                    seconds = _seconds(case.job(threads), threads)
-                    yield Cell(case.function, case.row, 0, threads, seconds)
+                    seconds, errors = _measure(case.job(threads), threads)
+                    yield Cell(case.function, case.row, 0, threads, seconds, errors=errors)
 
 
-def _seconds(job: Job, threads: int) -> dict[str, float]:
-    """A peer that loses its digits on this data has not done the job, and is left out."""
+def _measure(job: Job, threads: int) -> tuple[dict[str, float], dict[str, float]]:
+    """Each contender's seconds, and the error of each peer that loses its digits on this data."""
     ours, peers = job
-    wrong = disagreements(ours(), peers)
-    right = [name for name in peers if name not in wrong]
-    if not right:
-        return {}
-    calls = {OURS: ours} | {name: peers[name] for name in right}
-    seconds = seconds_per_call(calls, right, threads, rough=True)
-    if min(seconds[name] for name in right) < CLEAR_LOSS * seconds[OURS]:
-        return seconds_per_call(calls, right, threads)
-    return seconds
+    expected = ours()
+    calls = {OURS: ours, **peers}
+    errors = {name: relative_error(expected, call()) for name, call in peers.items()}
+    # 16 bits have so few digits that only a result of the wrong size counts.
+    worst = WRONG if expected.itemsize > 2 else 0.5
+    wrong = {name: error for name, error in errors.items() if error > worst}
+    # A wrong peer must not end the timing of the right ones early.
+    rivals = [name for name in peers if name not in wrong] or list(peers)
+    seconds = seconds_per_call(calls, rivals, threads, rough=True)
+    if min(seconds[name] for name in peers) < CLEAR_LOSS * seconds[OURS]:
+        seconds = seconds_per_call(calls, rivals, threads)
+    return seconds, wrong

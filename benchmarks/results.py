@@ -38,6 +38,8 @@ class Result(NamedTuple):
     ratio: float
     mib: float = 0
     mib_ratio: float = 0
+    #: That of a peer that is wrong on this data.
+    error: float = 0
 
 
 def this_run(suite: str, command: str) -> Run:
@@ -57,7 +59,8 @@ def of_cells(suite: str, cells: Iterable[Cell]) -> Iterator[Result]:
             yield Result(*place, "", seconds, 0, mib)
         for peer in filter(OURS.__ne__, c.seconds):
             mib_ratio = mib and c.mib.get(peer, 0) / mib
-            yield Result(*place, peer, seconds, c.seconds[peer] / seconds, mib, mib_ratio)
+            ratio, error = c.seconds[peer] / seconds, c.errors.get(peer, 0)
+            yield Result(*place, peer, seconds, ratio, mib, mib_ratio, error)
 
 
 def load(folder: Path = FOLDER) -> tuple[list[Run], list[Result]]:

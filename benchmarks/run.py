@@ -72,7 +72,11 @@ def measure(suite: str, names: list[str], filters: dict[str, Any], threads: int)
         outcome = f"{cell.ratio:.2f} {cell.fastest_peer}" if len(cell.seconds) > 1 else "no peer"
         figures = ", ".join(f"{name} {value:.4g}" for name, value in cell.seconds.items())
         label = f"{cell.table}, {cell.row}, {cell.size} x{threads}"
-        print(f"{label}: {outcome} ({figures}) {cell.mib or ''}", file=sys.stderr, flush=True)
+        print(
+            f"{label}: {outcome} ({figures}) {cell.mib or cell.errors or ''}",
+            file=sys.stderr,
+            flush=True,
+        )
         cells.append(cell)
     return cells
 
@@ -125,8 +129,8 @@ def main() -> None:
             parser.error(f"no case of {suite} matches")
         found = list(results.of_cells(suite, cells))
         print(module.report(cells) if suite == "gpu" else tables.summary(found), flush=True)
-        if suite == "autograd":
-            print(f"\n{tables.autograd(found)}", flush=True)
+        if suite in ("autograd", "cliffs"):
+            print(f"\n{getattr(tables, suite)(found)}", flush=True)
         if options.publish:
             command = suite + " --eager" * (options.eager and suite in FILTERS["eager"])
             if options.seed and suite in FILTERS["seed"]:

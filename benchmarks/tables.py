@@ -35,8 +35,9 @@ def _groups(found: Iterable[Result], key: Callable[[Result], _Key]) -> dict[_Key
 
 
 def _cells(found: Iterable[Result]) -> list[Result]:
-    """Each cell against its fastest peer."""
-    groups = _groups((r for r in found if r.peer not in ("", COPY)), lambda r: r[:6])
+    """Each cell against its fastest peer that is right."""
+    rivals = (r for r in found if r.peer not in ("", COPY) and not r.error)
+    groups = _groups(rivals, lambda r: r[:6])
     return [min(group, key=lambda r: r.ratio) for group in groups.values()]
 
 
@@ -260,17 +261,28 @@ def lost(found: Results) -> str:
 
 
 def cliffs(found: Results) -> str:
-    below = (r for r in _cells(found) if r.ratio < CLIFF and not _is_activation(r))
-    rows = (
-        [name, str(len(group)), f"{group[0].ratio:.2f}×", f"{group[0].table}, {_case(group[0])}"]
-        for name, group in _groups(
-            sorted(below, key=lambda r: r.ratio),
-            lambda r: r.table.split()[0],
-        ).items()
-    )
-    return markdown_table(
-        [f"on {_ISAS[found[0].isa]}", "cliffs", "worst", "its case and peer"], rows
-    )
+    """Those that only a wrong peer makes are counted apart."""
+    below = sorted((r for r in _cells(found) if r.ratio < CLIFF), key=lambda r: r.ratio)
+    counted = {r[:6] for r in below}
+    wrong = (r for r in found if r.error and r.ratio < CLIFF and r[:6] not in counted)
+    apart = [min(g, key=lambda r: r.ratio) for g in _groups(wrong, lambda r: r[:6]).values()]
+
+    def row(name: str, group: list[Result]) -> list[str]:
+        return [
+            name,
+            str(len(group)),
+            f"{group[0].ratio:.2f}×",
+            f"{group[0].table}, {_case(group[0])}",
+        ]
+
+    families = _groups(below, lambda r: "activations" if _is_activation(r) else r.table.split()[0])
+    heads = [f"on {_ISAS[found[0].isa]}", "cliffs", "worst", "its case and peer"]
+    text = markdown_table(heads, (row(*family) for family in families.items()))
+    if not apart:
+        return text
+    heads = ["behind only a peer that is wrong", "ratio", "the peer's relative error"]
+    rows = ([f"{r.table}, {_case(r)}", f"{r.ratio:.2f}×", f"{r.error:.1g}"] for r in apart)
+    return f"{text}\n\n{markdown_table(heads, rows)}"
 
 
 def every_cell(found: Results) -> str:

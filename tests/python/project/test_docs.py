@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import nonlin as nl
+import numpy as np
 import pytest
 from accuracy import exact, formulas
 from records import DEFAULT_CASES
@@ -80,6 +81,22 @@ def test_a_published_run_replaces_the_last_one_in_the_results_and_the_tables(ben
     assert "old" not in page
     assert "| `softmax` | 2.00× |" in page
     assert "| softmax forward | 1 of 3 | 0.50× | lost, ort, " in page
+
+
+def test_a_cliff_is_counted_apart_only_if_no_right_peer_makes_it(bench):
+    cells, results, tables = bench
+    exact = np.exp(-np.arange(200, dtype=np.float32))
+    assert cells.relative_error(exact, np.where(exact > 1e-38, exact, 0)) == 0
+    assert cells.relative_error(exact, np.where(exact > 1e-9, exact, 0)) == 1
+    measured = [
+        cells.Cell("gelu", row, 0, 1, {"nonlin": 10, "ort": 3, "jax": jax}, errors={"ort": 1})
+        for row, jax in {"apart": 20, "counted": 6}.items()
+    ]
+    rows = tables.cliffs(list(results.of_cells("cliffs", measured))).splitlines()
+    assert [row for row in rows if "gelu" in row] == [
+        "| activations | 1 | 0.60× | gelu, counted, jax |",
+        "| gelu, apart, ort | 0.30× | 1 |",
+    ]
 
 
 def test_the_reference_gives_the_real_defaults_and_saves():
