@@ -95,7 +95,7 @@ bool run_if_thin(const MatmulCall& call) {
     });
   } else {
     const Matrix<T> a{Transposed<2>(call.a)};
-    if (!is_thin(n, m, k, a.is_transposed)) return false;
+    if (!is_thin(n, m, k, a.is_transposed) || has_short_sums(n, k)) return false;
     run_thin(Transposed<2>(call.b), a, [&](Slice rows, const T* values, T* spare) {
       for (int64_t row = 0; row < rows.count; ++row) {
         for (int64_t i = 0; i < n; ++i) spare[row * n + i] = values[i * rows.count + row];

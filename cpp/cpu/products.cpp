@@ -7,8 +7,8 @@ namespace nonlin::cpu {
 namespace {
 
 constexpr int64_t kMostThinRows = 31;
-/// Shorter rows would leave most of a register empty.
-constexpr int64_t kShortestRow = 16;
+/// BLAS packs a small result's factors, which takes longer than their sums from this length on.
+constexpr int64_t kLongSum = 256;
 
 bool has_thin_kernels() { return selected_kernels().products.float32.dot_rows; }
 
@@ -16,7 +16,11 @@ bool has_thin_kernels() { return selected_kernels().products.float32.dot_rows; }
 
 bool is_thin(int64_t m, int64_t n, int64_t k, bool b_is_transposed) {
   return has_thin_kernels() && 0 < m && m <= kMostThinRows && k > 0 &&
-         (b_is_transposed ? k : n) >= kShortestRow;
+         (b_is_transposed ? k >= kShortRow : n >= kShortRow || (m < kShortRow && k >= kLongSum));
+}
+
+bool has_short_sums(int64_t n, int64_t k) {
+  return has_thin_kernels() && 0 < k && k <= kCombinedRows && n >= kShortRow / 2;
 }
 
 template <class T>
@@ -34,9 +38,8 @@ void multiply_thin(int64_t m, int64_t n, int64_t k, Factor<T> a, Factor<T> b, T*
 template <class T>
 void multiply(int64_t m, int64_t n, int64_t k, Factor<T> a, Factor<T> b, T* c, bool add,
               int64_t c_pitch) {
-  // With short sums, any number of rows will do.
-  const int64_t rows = !b.transposed && k <= kCombinedRows ? std::min<int64_t>(m, 1) : m;
-  const bool is_ours = !(a.transposed && b.transposed) && is_thin(rows, n, k, b.transposed);
+  const bool is_ours = (m > 0 && !b.transposed && has_short_sums(n, k)) ||
+                       (!(a.transposed && b.transposed) && is_thin(m, n, k, b.transposed));
   (is_ours ? multiply_thin<T> : multiply_by_blas<T>)(m, n, k, a, b, c, add, c_pitch);
 }
 

@@ -8,7 +8,10 @@ namespace nonlin::cpu {
 /// Whether a product with m rows, n columns and sums of k terms is faster without BLAS.
 bool is_thin(int64_t m, int64_t n, int64_t k, bool b_is_transposed);
 
-/// As multiply(), where is_thin(). An element's bits then do not depend on n. If b is
+/// Whether that holds for any number of rows, if b is not transposed.
+bool has_short_sums(int64_t n, int64_t k);
+
+/// As multiply(), where either holds. An element's bits then do not depend on n. If b is
 /// transposed, a must not be.
 template <class T>
 void multiply_thin(int64_t m, int64_t n, int64_t k, Factor<T> a, Factor<T> b, T* c, bool add,

@@ -66,8 +66,33 @@ void combine_few(const ThinProduct<T>& p) {
   }
 }
 
+/// The same sums again, for rows so short that they stay in registers through all the terms.
+template <class T, int... kRow>
+NL_INLINE void combine_short(ThinProduct<T> p, std::integer_sequence<int, kRow...>) {
+  using R = Register<T>;
+  for_each_place<R>(p.n, [&](auto at) NL_LAMBDA {
+    for (int64_t row = 0; row < p.m; row += sizeof...(kRow)) {
+      // Past the last row, that one is computed again.
+      const int64_t rows[] = {least(row + kRow, p.m - 1)...};
+      R totals[] = {(p.add ? at.load(p.c + rows[kRow] * p.c_pitch) : R(-0.0))...};
+      const T *a = p.a, *b = p.b;
+      for (int64_t first = 0; first < p.k; first += kCombinedRows) {
+        R sums[] = {(void(kRow), R(0))...};
+        for (int64_t i = least(p.k - first, kCombinedRows); i > 0; --i) {
+          R terms = at.load(b);
+          ((sums[kRow] = fma(terms, a[rows[kRow] * p.a_pitch], sums[kRow])), ...);
+          a += p.a_step, b += p.b_pitch;
+        }
+        ((totals[kRow] = totals[kRow] + sums[kRow]), ...);
+      }
+      (at.store(p.c + rows[kRow] * p.c_pitch, totals[kRow]), ...);
+    }
+  });
+}
+
 template <class T>
 void combine_rows(const ThinProduct<T>& all) {
+  if (all.n < cpu::kShortRow) return combine_short(all, std::make_integer_sequence<int, 4>());
   // With one or two terms the time is the stores', which are fastest one row after another.
   const int64_t rows = all.k <= 2 ? 1 : kRowsOfC<T>;
   for (int64_t first = 0; first < all.k; first += kCombinedRows) {
@@ -126,17 +151,41 @@ NL_INLINE void dot_few(ThinProduct<T> p) {
   p.n == 1 ? dot<Register<T>>(p, kAll) : dot<Vec<T>>(p, kAll);
 }
 
+/// Keeps the rows of b in the first-level cache, and each lane's sum short.
+template <class T>
+[[maybe_unused]] constexpr int64_t kPiece = 4096 / sizeof(T);
+
+/// One sum would wait for each of its additions, so each register takes a piece of it. Returns the
+/// terms that are left.
+template <class T>
+NL_INLINE ThinProduct<T> dot_pieces(ThinProduct<T> p) {
+  using V = Vec<T>;
+  constexpr int64_t kTerms = V::registers * kPiece<T>;
+  for (; p.k >= kTerms; p.k -= kTerms, p.a += kTerms, p.b += kTerms, p.add = true) {
+    V sums = 0;
+    for (int64_t at = 0; at < kPiece<T>; at += V::width) {
+      const auto load = [&](const T* run) NL_LAMBDA {
+        return V::generate([&](int i)
+                               NL_LAMBDA { return Register<T>::load(run + i * kPiece<T> + at); });
+      };
+      sums = fma(load(p.b), load(p.a), sums);
+    }
+    Register<T> totals = across_lanes_of_each(sums, kAdd);
+    for (int i = 0; i < V::registers; ++i)
+      *p.c = p.add || i ? *p.c + totals.r[0][i] : totals.r[0][i];
+  }
+  return p;
+}
+
 template <class T>
 void dot_rows(const ThinProduct<T>& given) {
-  // Keeps the rows of b in the first-level cache, and each lane's sum short.
-  constexpr int64_t kPiece = 4096 / sizeof(T);
-  const ThinProduct<T> all = given;
+  const ThinProduct<T> all = given.m * given.n == 1 ? dot_pieces(given) : given;
   for (int64_t column = 0; column < all.n; column += Vec<T>::registers) {
-    for (int64_t first = 0; first < all.k; first += kPiece) {
+    for (int64_t first = 0; first < all.k; first += kPiece<T>) {
       for (int64_t row = 0; row < all.m; row += kDottedRows<T>) {
         dot_few<T>({all.m - row, least(all.n - column, Vec<T>::registers),
-                    least(all.k - first, kPiece), all.a + row * all.a_pitch + first, all.a_pitch, 1,
-                    all.b + column * all.b_pitch + first, all.b_pitch,
+                    least(all.k - first, kPiece<T>), all.a + row * all.a_pitch + first, all.a_pitch,
+                    1, all.b + column * all.b_pitch + first, all.b_pitch,
                     all.c + row * all.c_pitch + column, all.c_pitch, all.add || first > 0});
       }
     }

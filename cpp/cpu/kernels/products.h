@@ -24,6 +24,9 @@ struct ThinProduct {
 /// combine_rows() adds up so many terms at a time, and then adds their sum to c.
 inline constexpr int kCombinedRows = 8;
 
+/// A row below this length leaves much of a register empty.
+inline constexpr int kShortRow = 16;
+
 /// An element's bits do not depend on m or n. Both are null where BLAS is left to do the work.
 template <class T>
 struct ProductKernels {

@@ -1,6 +1,7 @@
 """The Tensor, and its arithmetic against NumPy's."""
 
 import copy
+import itertools
 import operator
 import pickle
 
@@ -169,6 +170,21 @@ def test_matmul(device, dtype, sizes):
     for _ in range(3):
         left, right = (nl.Tensor(random_layout(rng, array), device=device) for array in (a, b))
         assert_close((left @ right).numpy(), a.astype(float) @ b.astype(float), dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_matmul_with_short_rows_or_one_long_sum(dtype):
+    for m, k, n in [(1, 9001, 1), (3, 1301, 5), (15, 259, 15), (13, 700, 9), (70, 7, 9), (9, 8, 8)]:
+        a, b = normal((m, k), dtype), normal((k, n), dtype, seed=1)
+        for left, right in itertools.product((a, np.asfortranarray(a)), (b, np.asfortranarray(b))):
+            got = (nl.Tensor(left) @ nl.Tensor(right)).numpy()
+            assert_close(got, a.astype(float) @ b.astype(float), dtype)
+
+
+def test_no_bit_of_a_thin_product_depends_on_the_threads():
+    """The last thread gets a single column."""
+    a, b = nl.Tensor(normal((1, 9001))), normal((9001, 65), seed=1)
+    assert_same_on_any_threads(lambda: [a @ nl.Tensor(b), a @ nl.Tensor(np.asfortranarray(b))])
 
 
 def test_no_bit_depends_on_the_threads():
