@@ -10,6 +10,8 @@ namespace {
 
 using namespace cpu;
 
+constexpr int kUsualTaps = 5;
+
 NL_INLINE int64_t length(Range range) { return range.end - range.begin; }
 
 template <class T>
@@ -38,9 +40,13 @@ NL_INLINE auto sum_of_taps(Cursor place, const T* run, int64_t step, int64_t tap
   // With so wide a window, one tile can take many seconds.
   if (__builtin_expect(taps > 1024, false) && should_stop()) return V(0);
   V sum = tap(0);
+  const auto four_taps = [&](int64_t i) NL_LAMBDA {
+    return plus_tap(tap(i), i + 1) + plus_tap(tap(i + 2), i + 3);
+  };
+  if (__builtin_expect(taps == kUsualTaps, true)) return sum + four_taps(1);
   int64_t i = 1;
   for (; (taps - i) % 4 != 0; ++i) sum = plus_tap(sum, i);
-  for (; i < taps; i += 4) sum = sum + (plus_tap(tap(i), i + 1) + plus_tap(tap(i + 2), i + 3));
+  for (; i < taps; i += 4) sum = sum + four_taps(i);
   return sum;
 }
 
@@ -112,13 +118,28 @@ NL_INLINE Quotients<V> divide(V value, V power, V base) {
   return {value / power, kLift<V> / base};
 }
 
+#ifdef NL_TARGET_AVX2
+/// Within 1.5 * 2^-12, which is coarser than has_rsqrt_estimate promises, but enough here.
+template <class V>
+  requires V::is_single
+NL_INLINE V estimate_rsqrt(V x) {
+  return V::generate([&](int i) NL_LAMBDA { return Register<float>::of(_mm256_rsqrt_ps(x.r[i])); });
+}
+#endif
+
+template <class V>
+  requires(V::is_single && V::has_rsqrt_estimate)
+NL_INLINE V estimate_rsqrt(V x) {
+  return x.rsqrt_estimate();
+}
+
 struct ThreeQuarters {
   template <class V>
   NL_INLINE Quotients<V> operator()(V value, V base) const {
-    if constexpr (V::has_rsqrt_estimate && V::is_single) {
+    if constexpr (requires { estimate_rsqrt(base); }) {
       // w is near base^(-1/4), and base w^4 = 1 - e.
-      V inverse_root = base.rsqrt_estimate();
-      V w = inverse_root * inverse_root.rsqrt_estimate();
+      V inverse_root = estimate_rsqrt(base);
+      V w = inverse_root * estimate_rsqrt(inverse_root);
       V square = w * w;
       V e = fma(-(base * square), square, 1);
       V cube = square * w, fourth = square * square * kLift<V>;
@@ -149,6 +170,14 @@ struct AnyPower {
   }
 };
 
+/// LrnConstants::base(), whose check the power need not wait for.
+template <class T, class V>
+NL_INLINE V base_of(const LrnConstants<T>& constants, V squares) {
+  V base = fma(squares, constants.gain, constants.k);
+  auto is_usual = (base >= constants.lowest_base) & (base <= constants.highest_base);
+  return __builtin_expect(all(is_usual), true) ? base : constants.base(squares);
+}
+
 /// Calls visit(line, cursor, quotients of `values`) over the region of `values`.
 template <class T, class Power, class Visit>
 NL_INLINE void for_each_quotient(const LrnTile<T>& tile, const Patch<const T>& values,
@@ -166,7 +195,7 @@ NL_INLINE void for_each_quotient(const LrnTile<T>& tile, const Patch<const T>& v
         // A tile's lines are too short for the hardware to get ahead of them.
         cursor.prefetch(later_x);
         cursor.prefetch(run + values.stride);
-        finish(cursor, power(cursor.load(run), constants.base(sums(cursor))));
+        finish(cursor, power(cursor.load(run), base_of(constants, sums(cursor))));
       });
     }
   };
@@ -185,7 +214,8 @@ struct FiniteCheck {
   Register<T> zero = 0;
 
   NL_INLINE void add(auto cursor, auto results) {
-    zero = zero + across_registers(cursor.masked(results * 0), kAdd);
+    cursor.masked(results).for_each_register([&](int, Register<T> part)
+                                                 NL_LAMBDA { zero = bits_or(zero, part - part); });
   }
   NL_INLINE bool has_passed() const { return !any(is_nan(zero)); }
 };
