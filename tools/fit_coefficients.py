@@ -3,14 +3,15 @@
 Run `./dev generate` after changing anything here.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from minimax import DOUBLE, SINGLE, Problem, Real, fit, literal, rounded
+from minimax import DOUBLE, SINGLE, Problem, Real, fit, fit_ratio, literal, rounded
 from mpmath import mp
 
 HEADER = Path(__file__).parents[1] / "cpp/math/coefficients.h"
+RATIO_DEGREE = {SINGLE: 3, DOUBLE: 9}
 MILLS_PIVOT = {SINGLE: 3, DOUBLE: 4}
 #: In powers of s itself, double's long polynomial has large terms that cancel as s nears 1.
 MILLS_CENTRE = {SINGLE: 0, DOUBLE: 0.5}
@@ -108,6 +109,20 @@ def mills_remainder(bits: int) -> Problem:
     )
 
 
+def half_erfcx(bits: int) -> Problem:
+    """erfcx(a / sqrt(2)) / 2, as exactly as gelu's derivative needs it."""
+
+    def target(a: Real) -> Real:
+        return mp.erfc(a / mp.sqrt(2)) * mp.exp(a**2 / 2) / 2
+
+    def weight(a: Real) -> Real:
+        # Around the derivative's zero, its bound is that for a result of 0.25.
+        floor = 0.25 * mp.exp(a**2 / 2) if a < 3.3 else 0
+        return 1 / max(abs(target(a) - a / mp.sqrt(2 * mp.pi)), floor)
+
+    return Problem(0, NORMAL_LIMIT[bits], target, weight, 1)
+
+
 def erfc_decay_remainder(bits: int) -> Problem:
     """(-log(erfc(a)) - 2 a / sqrt(pi)) / a^2, for a up to where erf(a) rounds to 1."""
     peak = rounded(2 / mp.sqrt(mp.pi), bits)
@@ -134,17 +149,37 @@ POLYNOMIALS = (
 )
 
 
-def polynomial_source(make_problem: Callable[[int], Problem]) -> str:
-    fits = [fit(make_problem(bits), bits) for bits in (SINGLE, DOUBLE)]
-    single, double = (", ".join(map(literal, coefficients)) for coefficients, _ in fits)
-    return f"""
-/// {make_problem.__doc__}
-/// The fit costs at most {fits[0][1]:.2g} ULP in float and {fits[1][1]:.2g} in double.
-template <class V> NL_INLINE V {make_problem.__name__}(V x) {{
-  if constexpr (V::is_single) {{ return horner(x, {single}); }}
-  else {{ return horner(x, {double}); }}
+def function_source(name: str, single: list[Real], double: list[Real]) -> str:
+    floats, doubles = (", ".join(map(literal, terms)) for terms in (single, double))
+    return f"""template <class V> NL_INLINE V {name}(V x) {{
+  if constexpr (V::is_single) {{ return horner(x, {floats}); }}
+  else {{ return horner(x, {doubles}); }}
 }}
 """
+
+
+def cost_source(errors: Sequence[float]) -> str:
+    return (
+        f"/// The fit costs at most {errors[0]:.2g} ULP in float and {errors[1]:.2g} in double.\n"
+    )
+
+
+def polynomial_source(make_problem: Callable[[int], Problem]) -> str:
+    terms, errors = zip(*(fit(make_problem(bits), bits) for bits in (SINGLE, DOUBLE)), strict=True)
+    function = function_source(make_problem.__name__, *terms)
+    return f"\n/// {make_problem.__doc__}\n{cost_source(errors)}{function}"
+
+
+def ratio_source(make_problem: Callable[[int], Problem]) -> str:
+    fits = (fit_ratio(make_problem(bits), bits, degree) for bits, degree in RATIO_DEGREE.items())
+    tops, bottoms, errors = zip(*fits, strict=True)
+    name, at_zero = make_problem.__name__, float(tops[0][0])
+    return (
+        f"\n/// ({at_zero:g} + a {name}_top(a)) / (1 + a {name}_bottom(a)) is\n"
+        f"/// {make_problem.__doc__}\n{cost_source(errors)}"
+        + function_source(f"{name}_top", *(terms[1:] for terms in tops))
+        + function_source(f"{name}_bottom", *(terms[1:] for terms in bottoms))
+    )
 
 
 def constant_source(name: str, meaning: str, value: Real, *widths: tuple[int, int]) -> str:
@@ -204,14 +239,15 @@ template <class V> inline constexpr double kMillsPivot =
 template <class V> inline constexpr double kMillsCentre =
     V::is_single ? {MILLS_CENTRE[SINGLE]} : {MILLS_CENTRE[DOUBLE]};
 
-/// Past this the normal density and its tail are zero. The fit of mills_remainder ends here.
+/// Past this the normal density and its tail are zero. The fits of erfcx end here.
 template <class V> inline constexpr double kNormalLimit =
     V::is_single ? {NORMAL_LIMIT[SINGLE]} : {NORMAL_LIMIT[DOUBLE]};
 
 /// Here erf has rounded to 1, and the fit of erfc_decay_remainder ends.
 template <class V> inline constexpr double kErfLimit =
     V::is_single ? {ERF_LIMIT[SINGLE]} : {ERF_LIMIT[DOUBLE]};
-{constants_source()}{inverse_pi_source()}{"".join(map(polynomial_source, POLYNOMIALS))}
+{constants_source()}{inverse_pi_source()}{"".join(map(polynomial_source, POLYNOMIALS))}\
+{ratio_source(half_erfcx)}
 }}  // namespace nonlin::NL_ISA
 """)
 

@@ -1,4 +1,4 @@
-"""Near-minimax polynomials with coefficients that a float or a double can hold."""
+"""Near-minimax polynomials and their ratios, with coefficients that a float or a double holds."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,6 +29,18 @@ def rounded(value: Real, bits: int) -> Real:
         return +value
 
 
+def _solve(matrix: list[list[Real]], sides: list[Real], bits: int | None) -> list[Real]:
+    """With `bits`, round each unknown in turn and let the later ones make up for it."""
+    fixed: list[Real] = []
+    while free := range(len(fixed), len(sides)):
+        solution = mp.lu_solve(
+            [[matrix[i][j] for j in free] for i in free],
+            [sides[i] - mp.fdot(fixed, matrix[i]) for i in free],
+        )
+        fixed += [rounded(solution[0], bits)] if bits else list(solution)
+    return fixed
+
+
 class Grid:
     """A problem sampled at Chebyshev nodes."""
 
@@ -46,21 +58,13 @@ class Grid:
         ]
 
     def least_squares(self, terms: int, emphasis: list[Real], bits: int | None) -> list[Real]:
-        """With `bits`, round each coefficient in turn and let the later ones make up for it."""
         row = [e * w**2 for e, w in zip(emphasis, self.weights, strict=True)]
         moments, projections = [], []
         for _ in range(2 * terms - 1):
             moments.append(mp.fsum(row))
             projections.append(mp.fdot(row, self.targets))
             row = [value * x for value, x in zip(row, self.points, strict=True)]
-        fixed: list[Real] = []
-        while free := range(len(fixed), terms):
-            solution = mp.lu_solve(
-                [[moments[i + j] for j in free] for i in free],
-                [projections[i] - mp.fdot(fixed, moments[i:]) for i in free],
-            )
-            fixed += [rounded(solution[0], bits)] if bits else list(solution)
-        return fixed
+        return _solve([moments[i : i + terms] for i in range(terms)], projections[:terms], bits)
 
 
 def fit(
@@ -81,6 +85,41 @@ def fit(
             if error <= problem.tolerance:
                 return coefficients, error
     raise ArithmeticError("no polynomial meets the tolerance")
+
+
+def fit_ratio(
+    problem: Problem, bits: int, degree: int, points: int = 240
+) -> tuple[list[Real], list[Real], float]:
+    """P of this degree and Q of the next, with Q(0) = 1 and P exact at 0, and the error of P / Q.
+
+    Each round fits P - target Q, which is linear, divided by the last round's Q.
+    """
+    grid = Grid(problem, points)
+    at_zero = problem.target(mp.zero)
+    powers = [[x**i for x in grid.points] for i in range(1, degree + 2)]
+    columns = powers[:-1] + [[-t * p for t, p in zip(grid.targets, c, strict=True)] for c in powers]
+    emphasis, divisors = [mp.one] * points, [mp.one] * points
+    for finished in range(3 * REWEIGHTINGS):
+        row = [e * (w / q) ** 2 for e, w, q in zip(emphasis, grid.weights, divisors, strict=True)]
+        weighted = [[r * value for r, value in zip(row, c, strict=True)] for c in columns]
+        terms = _solve(
+            [[mp.fdot(w, c) for c in columns] for w in weighted],
+            [mp.fdot(w, grid.targets) - at_zero * mp.fsum(w) for w in weighted],
+            bits if finished == 3 * REWEIGHTINGS - 1 else None,
+        )
+        top, bottom = [at_zero, *terms[:degree]], [mp.one, *terms[degree:]]
+        divisors = [mp.polyval(bottom[::-1], x) for x in grid.points]
+        errors = [
+            abs(mp.polyval(top[::-1], x) / q - target) * w
+            for x, q, target, w in zip(
+                grid.points, divisors, grid.targets, grid.weights, strict=True
+            )
+        ]
+        if finished >= 3:
+            emphasis = [e * error for e, error in zip(emphasis, errors, strict=True)]
+    if (error := float(max(errors) * 2**bits)) > problem.tolerance:
+        raise ArithmeticError(f"the ratio is off by {error:.2g} ULP")
+    return top, bottom, error
 
 
 def literal(value: Real) -> str:

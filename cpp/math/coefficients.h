@@ -10,7 +10,7 @@ inline constexpr double kMillsPivot = V::is_single ? 3 : 4;
 template <class V>
 inline constexpr double kMillsCentre = V::is_single ? 0 : 0.5;
 
-/// Past this the normal density and its tail are zero. The fit of mills_remainder ends here.
+/// Past this the normal density and its tail are zero. The fits of erfcx end here.
 template <class V>
 inline constexpr double kNormalLimit = V::is_single ? 15 : 39;
 
@@ -219,6 +219,31 @@ NL_INLINE V erfc_decay_remainder(V x) {
                   0x1.1697e5e1f245ap-27, -0x1.bba906e1ae3abp-29, 0x1.7d9a01c131224p-31,
                   -0x1.ab36ad40968dbp-34, 0x1.37ed84379665bp-37, -0x1.1008af4d750bbp-41,
                   0x1.b00dda8ea3a32p-47);
+  }
+}
+
+/// (0.5 + a half_erfcx_top(a)) / (1 + a half_erfcx_bottom(a)) is
+/// erfcx(a / sqrt(2)) / 2, as exactly as gelu's derivative needs it.
+/// The fit costs at most 0.7 ULP in float and 0.019 in double.
+template <class V>
+NL_INLINE V half_erfcx_top(V x) {
+  if constexpr (V::is_single) {
+    return horner(x, 0x1.5ade6cp-2, 0x1.b35f9p-4, 0x1.c90e86p-7);
+  } else {
+    return horner(x, 0x1.825078149de87p-1, 0x1.2123a44454416p-1, 0x1.12f0e1e8b8ac3p-2,
+                  0x1.6a12814b33e8cp-4, 0x1.54b99a7b49d8p-6, 0x1.c9cd6c9e09b41p-9,
+                  0x1.a86babe4e5049p-12, 0x1.ef994872fddfbp-16, 0x1.18c19ff6b029ep-20);
+  }
+}
+template <class V>
+NL_INLINE V half_erfcx_bottom(V x) {
+  if constexpr (V::is_single) {
+    return horner(x, 0x1.79b144p+0, 0x1.c79064p-1, 0x1.10673p-2, 0x1.1e8536p-5);
+  } else {
+    return horner(x, 0x1.274950d99fcd7p+1, 0x1.3c2c8f78254b3p+1, 0x1.9ecfa069d94b3p+0,
+                  0x1.72407a17d39eap-1, 0x1.d76ad310bf655p-3, 0x1.b34dd15376159p-5,
+                  0x1.214fbc27db40fp-7, 0x1.0aa746a43225dp-10, 0x1.36920a23cb4a1p-14,
+                  0x1.5fe03aea3677bp-19);
   }
 }
 

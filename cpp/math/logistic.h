@@ -93,10 +93,47 @@ NL_INLINE Exponential<V> capped_exponential(V t) {
   return exponential(clamp_tails(t, -kExpLimit<V>, kNegligibleExp<V>));
 }
 
+/// 2^kShift e^t, times a `lift` that keeps it normal until it vanishes. From there on it is 0. So
+/// a quotient of it rounds a subnormal result, and needs no other guard.
+template <class V, int kShift = 0>
+struct LiftedExp {
+  static constexpr int kLift = -int(kVanishingExponent<V>) - V::max_exponent;
+  static constexpr double lift = kPowerOfTwo<kLift>;
+  static constexpr double lowest = (kVanishingExponent<V> - kShift) * std::numbers::ln2;
+  V lifted;
+
+  /// For a t from `lowest` to kModerateExp.
+  NL_INLINE LiftedExp(const Exponential<V>& reduced, [[maybe_unused]] V t) {
+    if constexpr (V::has_exponent_instructions) {
+      lifted = flushed_exp<kLift + kShift>(reduced, t);
+    } else {
+      lifted = reduced.mantissa() * pow2<kLift + kShift>(reduced.n);
+    }
+  }
+  /// For any lower t too.
+  NL_INLINE explicit LiftedExp(V t)
+      : LiftedExp(exponential(V::has_exponent_instructions ? t : clamp_low_tail(t, lowest)), t) {}
+
+  /// 2^kShift e^t + term.
+  NL_INLINE V plus(V term) const { return fma(lifted, 1 / lift, term); }
+  /// lift (1 + e^t)^2.
+  NL_INLINE V lifted_squared_sum() const {
+    return fma(lifted, fma(lifted, kPowerOfTwo<-kLift - 2 * kShift>, kPowerOfTwo<1 - kShift>),
+               lift);
+  }
+  /// 2^kShift s'(t).
+  NL_INLINE V slope() const { return lifted / lifted_squared_sum(); }
+};
+
 template <class V>
 NL_INLINE V logistic(V t) {
-  V u = exp(t, kNegligibleExp<V>);
-  return u / (1 + u);
+  LiftedExp<V> u(clamp_high_tail(t, kNegligibleExp<V>));
+  return u.lifted / (u.lift + u.lifted);
+}
+
+template <class V>
+NL_INLINE V logistic_slope(V t) {
+  return LiftedExp<V>(minus_abs(t)).slope();
 }
 
 /// tanh|x|. Never above 1.
@@ -111,17 +148,11 @@ NL_INLINE V tanh_of_magnitude(V x) {
   }
 }
 
-/// tanh'(x) = 4 s'(2 x) and tanh''(x).
+/// tanh''(x).
 template <class V>
-struct TanhDerivatives {
-  V x;
-  Logistic<V> doubled;
-
-  NL_INLINE explicit TanhDerivatives(V x_) : x(x_), doubled(Logistic<V>::at(abs(x_ + x_))) {}
-  NL_INLINE V first() const { return (doubled.slope() * 4).value(); }
-  NL_INLINE V second() const {
-    return flip_sign((doubled.slope() * (-8 * doubled.half_tanh())).value(), x);
-  }
-};
+NL_INLINE V tanh_curvature(V x) {
+  auto doubled = Logistic<V>::at(abs(x + x));
+  return flip_sign((doubled.slope() * (-8 * doubled.half_tanh())).value(), x);
+}
 
 }  // namespace nonlin::NL_ISA

@@ -38,7 +38,7 @@ NL_INLINE V fitted(V t) {
 
 /// f(x), which is `general()` and also `finish(t, fitted(t))` for t = `argument` clamped to the
 /// fit's range. Lanes whose x is below that range get the first, and the others the second,
-/// whatever their neighbours hold. A NaN is passed through. Below a kZero other than 0, f is -0.
+/// whatever their neighbours hold. A NaN gets the first. Below a kZero other than 0, f is -0.
 template <const auto& kFit, int kZero = 0, class V, class Finish, class General>
 NL_INLINE V fitted_or(V x, V argument, Finish finish, General general) {
   if constexpr (V::has_lookup) {
@@ -48,9 +48,9 @@ NL_INLINE V fitted_or(V x, V argument, Finish finish, General general) {
     auto in_range = x >= kFit.low;
     if (__builtin_expect(all(in_range), true)) return result;
     if (kZero != 0 && all(in_range | (x < kZero))) return select(in_range, result, -0.0);
-    return select(in_range, result, pass_nan(x, general()));
+    return select(in_range, result, general());
   } else {
-    return pass_nan(x, general());
+    return general();
   }
 }
 

@@ -14,10 +14,13 @@ inline constexpr double kIntegers = double(uint64_t{1} << V::fraction_bits);
 template <class V>
 inline constexpr double kRoundingShift = 1.5 * kIntegers<V>;
 
-/// 2^n for an integer n, where that is a normal number.
-template <class V>
+template <int kExponent>
+inline constexpr double kPowerOfTwo = __builtin_bit_cast(double, uint64_t(1023 + kExponent) << 52);
+
+/// 2^(n + kShift) for an integer n, where that is a normal number. One power lower it is 0.
+template <int kShift = 0, class V>
 NL_INLINE V pow2(V n) {
-  return bits_left(n + (kRoundingShift<V> + V::max_exponent), V::fraction_bits);
+  return bits_left(n + (kRoundingShift<V> + V::max_exponent + kShift), V::fraction_bits);
 }
 
 /// ldexp() takes exponents up to this size.
@@ -54,6 +57,25 @@ NL_INLINE V ldexp(V x, V n) {
 template <class V>
 inline constexpr double kVanishingExponent = -(V::max_exponent + V::fraction_bits + 10);
 
+/// Where everyday inputs give subnormal results, they are first computed so many powers higher.
+template <class V>
+inline constexpr int kTailLift = V::is_moderate ? 0 : 3 * (V::max_exponent + 1) / 4;
+
+/// x 2^-kTailLift for an x >= 0, and a number for a NaN. It rounds a subnormal result by an
+/// addition, which unlike a product is not slow on Intel's cores.
+template <class V>
+NL_INLINE V lowered(V x) {
+  if constexpr (V::is_moderate) return x;
+  V least = kPowerOfTwo<kTailLift<V> + 1 - V::max_exponent>;
+  // The sum doubles what will be normal, and leaves the digits of the rest in its low bits.
+  return bits_sub(x + max(x, least), least);
+}
+
+template <class V>
+NL_INLINE V lowered_with_sign(V x) {
+  return V::is_moderate ? x : flip_sign(lowered(abs(x)), x);
+}
+
 /// mantissa 2^exponent, with an integer exponent.
 template <class V>
 struct Scaled {
@@ -76,16 +98,12 @@ struct Scaled {
   /// The same, for a term that is added to 1 or so.
   NL_INLINE V beside_one() const { return ldexp(mantissa, clamp_low_tail(exponent, -100)); }
 
-  /// The same bits as value(), for an exponent up to 100, where everyday inputs give subnormal
-  /// floats. It rounds those by an addition, which unlike a product is not slow on Intel's cores.
-  NL_INLINE V tail_value() const {
-    if constexpr (V::is_moderate || !V::is_single || V::size == 1) {
-      return value();
+  /// For lowered(), with a mantissa below 2^30 and an exponent from 0 down to -1.7 max_exponent.
+  NL_INLINE V lifted() const {
+    if constexpr (V::has_exponent_instructions) {
+      return ldexp(mantissa, exponent + kTailLift<V>);
     } else {
-      V in_smallest_normals = abs(ldexp(mantissa, exponent + (V::max_exponent - 1)));
-      auto is_subnormal = in_smallest_normals < 1;
-      return select(is_subnormal, flip_sign(bits_sub(in_smallest_normals + 1, 1), mantissa),
-                    ldexp(mantissa, select(is_subnormal, 0, exponent)));
+      return mantissa * pow2<kTailLift<V>>(exponent);
     }
   }
 

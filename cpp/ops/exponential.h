@@ -47,16 +47,25 @@ struct Elu {
   static constexpr bool handles_nan = true, first_handles_nan = true;
   V alpha, slope;
   Scaled<V> scaled_alpha;
+  /// Whether alpha e^x vanishes about where e^x does.
+  bool has_modest_alpha;
 
   NL_INLINE Elu(V alpha_, V slope_)
-      : alpha(alpha_), slope(slope_), scaled_alpha(split_finite(alpha_)) {}
+      : alpha(alpha_),
+        slope(slope_),
+        scaled_alpha(split_finite(alpha_)),
+        has_modest_alpha(all(abs(scaled_alpha.exponent) <= 8)) {}
   NL_INLINE explicit Elu(const Params& p) : Elu(p[0], 1) {}
 
   NL_INLINE V value(V x) const {
     return select(x > 0, slope * x, alpha * expm1(clamp_tails(x, -kNegligibleExp<V>, 0)));
   }
   NL_INLINE V first(V x) const { return select(x > 0, slope, second(x)); }
-  NL_INLINE V second(V x) const { return times_exp(scaled_alpha, x); }
+  NL_INLINE V second(V x) const {
+    if (V::has_exponent_instructions || V::is_moderate || !has_modest_alpha)
+      return times_exp(scaled_alpha, x);
+    return LiftedExp<V>(min(x, 0)).lifted * (alpha * (1 / LiftedExp<V>::lift));
+  }
   NL_INLINE MaskOf<V> straight(V x) const { return x > 0; }
   NL_INLINE MaskOf<V> moderate(V x) const {
     return abs(x) <= moderate_reach(scaled_alpha, kModerateExp);
@@ -113,10 +122,12 @@ struct UnitSoftplus {
   NL_INLINE V value(V x) const {
     return fitted_or<kSoftplus>(
         x, minus_abs(x), [&](V, V excess) NL_LAMBDA { return max(x, 0) + excess; },
-        [&]() NL_LAMBDA { return max(x, 0) + Logistic<V>::at(abs(x)).log_sum().value(); });
+        [&]() NL_LAMBDA {
+          return pass_nan(x, max(x, 0) + Logistic<V>::at(abs(x)).log_sum().value());
+        });
   }
   NL_INLINE V first(V x) const { return logistic(x); }
-  NL_INLINE V second(V x) const { return Logistic<V>::at(abs(x)).slope().value(); }
+  NL_INLINE V second(V x) const { return logistic_slope(x); }
   NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= kModerateExp; }
 };
 
@@ -160,7 +171,7 @@ struct SqrtSoftplus {
         x, minus_abs(x), [&](V, V excess) NL_LAMBDA { return quick_sqrt(max(x, 0) + excess); },
         [&]() NL_LAMBDA {
           Factors factors(x);
-          return factors.lead * quick_sqrt(factors.rest);
+          return pass_nan(x, factors.lead * quick_sqrt(factors.rest));
         });
   }
   NL_INLINE V first(V x) const { return Factors(x).slope(); }

@@ -16,11 +16,13 @@ NL_INLINE V mirrored(MaskOf<V> negative, V on_negative_side) {
   return select(negative, on_negative_side, 1 - on_negative_side);
 }
 
-/// x g(x) for such a gate, which is fitted on the negative side.
+/// x g(x) for such a gate, which is fitted on the negative side. `general` is |x| g(-|x|), and a
+/// number for a NaN.
 template <const auto& kGate, int kZero = 0, class V, class General>
 NL_INLINE V gated_value(V x, General general) {
   return fitted_or<kGate, kZero>(
-      x, minus_abs(x), [&](V t, V gate) NL_LAMBDA { return fma(t, gate, max(x, -0.0)); }, general);
+      x, minus_abs(x), [&](V t, V gate) NL_LAMBDA { return fma(t, gate, max(x, -0.0)); },
+      [&]() NL_LAMBDA { return max(x, -0.0) - general(); });
 }
 
 /// Its derivative. `general` is that at -|x|.
@@ -43,25 +45,22 @@ NL_INLINE Scaled<V> logistic_gate_curvature(const Logistic<V>& logistic) {
   return logistic.slope() * (fma(e, 2 + a, 2 - a) / (1 + e));
 }
 
-/// Max error of gelu: 3.01 ULP at x = -0.14024016; f' 3.07, f'' 2.77.
+/// Max error of gelu: 3.01 ULP at x = -0.14024016; f' 3.91, f'' 2.77.
 template <class V>
 struct Gelu {
   static constexpr bool handles_nan = true;
   NL_INLINE V value(V x) const {
-    return gated_value<kGeluGate, -int(kNormalLimit<V>)>(x, [&]() NL_LAMBDA {
-      NormalTail<V> tail(x);
-      return max(x, -0.0) - abs(tail.bell.times(tail.minus_half_a / tail.divisor).tail_value());
-    });
+    return gated_value<kGeluGate, -int(kNormalLimit<V>)>(
+        x, [&]() NL_LAMBDA { return lowered(NormalTail<V>(x).times_a().lifted()); });
   }
   NL_INLINE V first(V x) const {
     return gated_slope<kGeluSlope, -int(kNormalLimit<V>)>(x, [&]() NL_LAMBDA {
-      NormalTail<V> tail(x);
-      return tail.bell.times(fma(tail.a, -kNormalPeak<V>, 0.5 / tail.divisor)).tail_value();
+      return lowered_with_sign(NormalTail<V>(x).slope_of_times_a().lifted());
     });
   }
   NL_INLINE V second(V x) const {
     NormalTail<V> tail(x);
-    return tail.bell.times(fma(-tail.a, tail.a, 2) * kNormalPeak<V>).value();
+    return tail.bell().times(fma(-tail.a, tail.a, 2) * kNormalPeak<V>).value();
   }
   NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= 12; }
 };
@@ -73,20 +72,20 @@ struct GeluTanh {
   static constexpr bool handles_nan = true;
   static constexpr double kLinear = kGeluLinearHigh<V> + kGeluLinearLow<V>;
   static constexpr double kCubic = kGeluCubicHigh<V> + kGeluCubicLow<V>;
-  /// Below the first the gate is 0, and above the second it is 1.
-  static constexpr double kGateIsZero = V::is_single ? -12 : -23,
-                          kGateIsOne = V::is_single ? 5.5 : 7.5;
+  /// Below this the gate is 0.
+  static constexpr double kGateIsZero = V::is_single ? -12 : -23;
 
   NL_INLINE V value(V x) const {
     return gated_value<kGeluTanhGate, int(kGateIsZero)>(x, [&]() NL_LAMBDA {
-      V above = clamp_low_tail(x, kGateIsZero);
-      return (logistic_of(exp_of_t(min(above, kGateIsOne))) * above).tail_value();
+      V a = clamp_high_tail(abs(x), -kGateIsZero), e = exp_of_t(-a).scaled().lifted();
+      return lowered(e / fma(e, kPowerOfTwo<-kTailLift<V>>, 1) * a);
     });
   }
   NL_INLINE V first(V x) const {
     return gated_slope<kGeluTanhSlope, int(kGateIsZero)>(x, [&]() NL_LAMBDA {
       V a = clamp_high_tail(abs(x), -kGateIsZero);
-      return logistic_gate_slope(a * rate(a), Logistic<V>::of(exp_of_t(-a))).tail_value();
+      return lowered_with_sign(
+          logistic_gate_slope(a * rate(a), Logistic<V>::of(exp_of_t(-a))).lifted());
     });
   }
   NL_INLINE V second(V x) const {
@@ -112,17 +111,18 @@ struct GeluTanh {
 };
 
 /// swish with beta = 1.
-/// Max error of swish(1): 3.22 ULP at x = -7.59728; f' 3.2, f'' 4.77.
+/// Max error of swish(1): 3.22 ULP at x = -7.59728; f' 3.7, f'' 4.77.
 template <class V>
 struct Silu {
-  static constexpr bool handles_nan = true;
+  static constexpr bool handles_nan = true, first_handles_nan = true;
   NL_INLINE V value(V x) const {
     return (logistic_of(capped_exponential(x)) * clamp_low_tail(x, -kExpLimit<V>)).value();
   }
   NL_INLINE V first(V x) const {
     return gated_slope<kSiluSlope>(x, [&]() NL_LAMBDA {
-      auto logistic = Logistic<V>::at(abs(x));
-      return logistic_gate_slope(logistic.distance, logistic).value();
+      V t = clamp_low_tail(minus_abs(x), LiftedExp<V>::lowest);
+      LiftedExp<V> e(exponential(t), t);
+      return e.lifted * e.plus(1 + t) / e.lifted_squared_sum();
     });
   }
   /// On their own, the two take different exponentials, and a division each.
@@ -175,7 +175,7 @@ struct Mish {
   NL_INLINE V value(V x) const {
     return fitted_or<kMishGate>(
         x, x, [&](V, V gate) NL_LAMBDA { return x * gate; },
-        [&]() NL_LAMBDA { return general_value(x); });
+        [&]() NL_LAMBDA { return pass_nan(x, general_value(x)); });
   }
   NL_INLINE V first(V x) const {
     return fitted_or<kMishSlope>(

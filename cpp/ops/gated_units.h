@@ -9,9 +9,11 @@ namespace nonlin::NL_ISA {
 /// For the usual activations, whose derivatives are not much above 1 and have no flat part.
 template <class V, template <class> class Activation>
 struct GatedUnit {
-  NL_INLINE V combine(V gate, V value) const { return forward_pass(Activation<V>(), gate) * value; }
+  [[no_unique_address]] Activation<V> activation;
+
+  NL_INLINE V combine(V gate, V value) const { return forward_pass(activation, gate) * value; }
   NL_INLINE Partials<V> partials(V gate, V value, V dy) const {
-    auto [f, slope] = value_and_slope_of(Activation<V>(), gate);
+    auto [f, slope] = value_and_slope_of(activation, gate);
     V incoming = dy * value;
     V dgate = incoming * slope;
     if (auto overflows = abs(incoming) == V::infinity; __builtin_expect(any(overflows), false)) {
@@ -19,7 +21,11 @@ struct GatedUnit {
     }
     return {dgate, f * dy};
   }
-  NL_INLINE MaskOf<V> moderate(V gate) const { return Activation<V>().moderate(gate); }
+  NL_INLINE MaskOf<V> moderate(V gate) const
+    requires requires { activation.moderate(gate); }
+  {
+    return activation.moderate(gate);
+  }
 };
 
 template <class V>

@@ -29,6 +29,9 @@
 // If f and f' cost less together, a struct may also have `ValueAndSlope<V> value_and_slope(V x)`,
 // which passes a NaN through itself.
 //
+// A struct without members that has a second(), and whose derivative cannot overflow, gets its
+// 16-bit results from the tables of cpu/kernels/tabulated.h.
+//
 // The "Max error" line above a struct is measured: the largest float32 error of f, with an x where
 // it occurs, and then those of f' and f'' from x, in ULP as docs/accuracy.md counts them. It names
 // an activation and parameters that choose the struct, and covers every float32 input on AVX-512
@@ -111,12 +114,18 @@ NL_INLINE V forward_pass(const Op& op, V x) {
   }
 }
 
+/// `result` of op.first(x), with a NaN where x has one.
+template <class Op, class V>
+NL_INLINE V with_nan_of(const Op&, V x, V result) {
+  return requires { Op::first_handles_nan; } ? result : pass_nan(x, result);
+}
+
 template <class Op, class V>
 NL_INLINE ValueAndSlope<V> value_and_slope_of(const Op& op, V x) {
   if constexpr (requires { op.value_and_slope(x); }) {
     return op.value_and_slope(x);
   } else {
-    return {forward_pass(op, x), pass_nan(x, op.first(x))};
+    return {forward_pass(op, x), with_nan_of(op, x, op.first(x))};
   }
 }
 
@@ -131,25 +140,30 @@ NL_INLINE Scaled<V> scaled_derivative(const Op& op, V x) {
 }
 
 template <class Op, class V>
-NL_INLINE V first_pass(const Op& op, V x, V dy) {
-  V slope = op.first(x), dx = dy * slope;
+NL_INLINE V times_slope(const Op& op, V x, V slope, V dy) {
+  V dx = dy * slope;
   if constexpr (requires { Op::degree; } || requires { op.scaled_first(x); }) {
     dx =
         without_overflow(dx, x, slope, [&]() NL_LAMBDA { return scaled_derivative<1>(op, x); }, dy);
   }
   if constexpr (requires { op.flat(x); }) dx = select(op.flat(x), 0, dx);
-  if constexpr (requires { Op::first_handles_nan; }) return dx;
-  return pass_nan(x, dx);
+  return with_nan_of(op, x, dx);
+}
+
+template <class Op, class V>
+NL_INLINE V first_pass(const Op& op, V x, V dy) {
+  return times_slope(op, x, op.first(x), dy);
 }
 
 /// Where x would have given y, as far as y's precision and the first derivative can tell.
 template <class Op, class V, class T>
-NL_INLINE MaskOf<V> is_intact(const Op& op, V x, V y, const Tolerance<T>& tolerance) {
+NL_INLINE MaskOf<V> is_intact(const Op& op, V x, [[maybe_unused]] V slope, V y,
+                              const Tolerance<T>& tolerance) {
   const auto is_near = [&](V a, V b, V spread) NL_LAMBDA {
     return abs(a - b) <= fma(spread, V(tolerance.relative), V(tolerance.absolute));
   };
   if constexpr (requires { op.slope_spread(y); }) {
-    return is_near(pass_nan(x, op.first(x)), op.first_from_y(y), op.slope_spread(y));
+    return is_near(with_nan_of(op, x, slope), op.first_from_y(y), op.slope_spread(y));
   } else {
     V largest = V(tolerance.largest), value = forward_pass(op, x);
     V stored = select(y > largest, largest, y);
@@ -157,10 +171,12 @@ NL_INLINE MaskOf<V> is_intact(const Op& op, V x, V y, const Tolerance<T>& tolera
   }
 }
 
-template <class Op, class V, class T>
-NL_INLINE V checked_pass(const Op& op, V y, V dy, V x, const Tolerance<T>& tolerance) {
-  V dx = first_pass(op, x, dy);
-  auto intact = is_intact(op, x, y, tolerance);
+/// The operands are loaded as they are needed, which keeps them out of the registers until then.
+template <class V, class Op, class Load, class T>
+NL_INLINE V checked_pass(const Op& op, Load operand, const Tolerance<T>& tolerance) {
+  V x = operand(2), slope = op.first(x), y = operand(0);
+  auto intact = is_intact(op, x, slope, y, tolerance);
+  V dy = operand(1), dx = times_slope(op, x, slope, dy);
   if (__builtin_expect(all(intact), true)) return dx;
   // A moderate x makes no promise for y, which may be NaN.
   return select(intact, dx, select(y == y, first_pass(from_y<V>(op), y, dy), y));
@@ -192,9 +208,9 @@ template <Pass kPass, class Op, class V>
 inline constexpr bool kMayBeModerate =
     (!is_from_y(kPass) || kPass == Pass::first_checked) && requires(Op op, V x) { op.moderate(x); };
 
-/// The operand of which `moderate` is asked.
+/// The operand of which `moderate` is asked: x, or a gate.
 template <Pass kPass>
-inline constexpr int kModerateOperand = kPass == Pass::first_checked ? 2 : 0;
+inline constexpr int kOperandOfX = kPass == Pass::first_checked ? 2 : 0;
 
 /// `operand(i)` loads operand i of the pass. The checked one needs the tolerance of y's type.
 template <Pass kPass, class V, class Op, class Load>
@@ -213,7 +229,7 @@ NL_INLINE auto evaluate(const Op& op, Load operand,
   } else if constexpr (kPass == Pass::second) {
     return second_pass(op, operand(0), operand(1), operand(2));
   } else if constexpr (kPass == Pass::first_checked) {
-    return checked_pass(op, operand(0), operand(1), operand(2), tolerance);
+    return checked_pass<V>(op, operand, tolerance);
   } else if constexpr (kPass == Pass::first_from_y) {
     return first_pass(from_y<V>(op), operand(0), operand(1));
   } else {

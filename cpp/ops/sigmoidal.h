@@ -10,14 +10,13 @@ namespace nonlin::NL_ISA {
 /// Max error of sigmoid: 2.4 ULP at x = -3.4400616; f' 2.38, f'' 4.34.
 template <class V>
 struct Sigmoid {
-  static constexpr bool handles_nan = true, saturates = true;
+  static constexpr bool handles_nan = true, first_handles_nan = true, saturates = true;
   NL_INLINE V value(V x) const { return logistic(x); }
-  NL_INLINE V first(V x) const { return Logistic<V>::at(abs(x)).slope().value(); }
+  NL_INLINE V first(V x) const { return logistic_slope(x); }
   NL_INLINE V second(V x) const {
     auto logistic = Logistic<V>::at(abs(x));
     return flip_sign((logistic.slope() * -logistic.half_tanh()).value(), x);
   }
-  NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= kModerateExp; }
   NL_INLINE V first_from_y(V y) const { return fma(-y, y, y); }
   NL_INLINE V second_from_y(V y) const { return fma(y, -2, 1); }
   NL_INLINE V slope_spread(V y) const { return y; }
@@ -26,10 +25,10 @@ struct Sigmoid {
 /// Max error of tanh: 2.59 ULP at x = 0.061199747; f' 2.38, f'' 4.34.
 template <class V>
 struct Tanh {
-  static constexpr bool handles_nan = true, saturates = true;
+  static constexpr bool handles_nan = true, first_handles_nan = true, saturates = true;
   NL_INLINE V value(V x) const { return flip_sign(tanh_of_magnitude(x), x); }
-  NL_INLINE V first(V x) const { return TanhDerivatives<V>(x).first(); }
-  NL_INLINE V second(V x) const { return TanhDerivatives<V>(x).second(); }
+  NL_INLINE V first(V x) const { return LiftedExp<V, 2>(minus_abs(x + x)).slope(); }
+  NL_INLINE V second(V x) const { return tanh_curvature(x); }
   NL_INLINE V first_from_y(V y) const { return fma(-y, y, 1); }
   NL_INLINE V second_from_y(V y) const { return -2 * y; }
   /// It is the error of a y below 1 that counts, which is half that of one above.
@@ -37,7 +36,7 @@ struct Tanh {
 };
 
 /// b tanh(a x).
-/// Max error of stanh(0.6667, 1.716): 2.65 ULP at x = 0.21821289; f' 3.32, f'' 5.3.
+/// Max error of stanh(0.6667, 1.716): 2.65 ULP at x = 0.21821289; f' 3.47, f'' 5.3.
 template <class V>
 struct ScaledTanh {
   /// Below this |2 a x| the function is linear, and a x might underflow where the result does not.
@@ -46,18 +45,34 @@ struct ScaledTanh {
   Gain<V> a;
   V b;
   Scaled<V> ab;
+  /// The x at which the derivative has vanished.
+  V reach;
+  /// Whether a and a b are so near 1 that products with them need no exponent of their own.
+  bool has_modest_scales;
 
   NL_INLINE explicit ScaledTanh(const Params& p)
-      : slope(p[0]), a(p[0]), b(p[1]), ab(a.parts * split_finite(b)) {}
+      : slope(p[0]),
+        a(p[0]),
+        b(p[1]),
+        ab(a.parts * split_finite(b)),
+        reach(-0.5 * LiftedExp<V>::lowest / abs(slope.factor)),
+        has_modest_scales(all((abs(a.parts.exponent) <= 30) & (abs(ab.exponent) <= 8))) {}
 
   NL_INLINE V value(V x) const {
     V t = slope.times(x);
     auto is_linear = minus_abs(t) > -kLinear / 2;
     // The residuals of a tiny t would underflow.
     V curved = flip_sign(b_tanh_of_magnitude(V::has_lookup ? t : max(abs(t), kLinear / 2)), t);
-    return any(is_linear) ? select(is_linear, linear(ab, x).saturated(), curved) : curved;
+    if (!any(is_linear)) return curved;
+    return select(is_linear, has_modest_scales ? slope.factor * b * x : linear(ab, x).saturated(),
+                  curved);
   }
-  NL_INLINE V first(V x) const { return scaled_first(x).saturated(); }
+  NL_INLINE V first(V x) const {
+    if (!has_modest_scales) return scaled_first(x).saturated();
+    V distance = min(abs(x), reach), rate = -2 * abs(slope.factor);
+    LiftedExp<V> e(exponential_of_product(distance, rate), distance * rate);
+    return e.lifted * (4 * slope.factor * b) / e.lifted_squared_sum();
+  }
   NL_INLINE Scaled<V> scaled_first(V x) const { return at_double(x).slope() * (ab * 4); }
   NL_INLINE MaskOf<V> flat(V) const { return ab.mantissa == 0; }
   NL_INLINE V second(V x) const { return scaled_second(x).saturated(); }
@@ -68,9 +83,6 @@ struct ScaledTanh {
                   doubled.slope() * flip_sign(doubled.half_tanh(), a.side(x)) * (aab * -8));
   }
   NL_INLINE MaskOf<V> straight(V x) const { return flat(x); }
-  NL_INLINE MaskOf<V> moderate(V x) const {
-    return a.doubled().moderate(x) & (moderate_reach(ab, 1) > 0);
-  }
 
   NL_INLINE V b_tanh_of_magnitude(V t) const {
     if constexpr (V::has_lookup) {
@@ -149,8 +161,7 @@ struct TanhShrink {
     V tanh = select(abs(x) < kZeroSlope, 0, tanh_of_magnitude(x));
     return tanh * tanh;
   }
-  NL_INLINE V second(V x) const { return -TanhDerivatives<V>(x).second(); }
-  NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= kModerateExp / 2; }
+  NL_INLINE V second(V x) const { return -tanh_curvature(x); }
 
   static NL_INLINE V of_magnitude(V a) {
     if constexpr (V::has_lookup) {

@@ -1,7 +1,8 @@
 #include "cpu/kernels/elementwise.h"
 
+#include "cpu/kernels/storage.h"
+#include "cpu/kernels/tabulated.h"
 #include "ops/all.h"
-#include "simd/half.h"
 
 namespace nonlin::NL_ISA {
 namespace {
@@ -33,51 +34,44 @@ template <class Op, class V, Pass kPass>
 constexpr bool kHasModerateWay =
     kIsTuned<kPass> && !V::has_exponent_instructions && kMayBeModerate<kPass, Op, V>;
 
-/// How a kernel's vectors lie in memory: as they are, or in a 16-bit type.
-template <class V>
-struct Plain {
-  static constexpr int kItemSize = sizeof(typename V::Scalar);
-  static NL_INLINE V load(const char* from) { return V::load(from); }
-  static NL_INLINE void store(char* to, V values, bool streams) {
-    streams ? values.stream(to) : values.store(to);
-  }
-};
+template <template <class> class Function, class V, Pass kPass, class Storage>
+void run_pass(const Params& params, const ElementwiseRun& given);
 
-template <class V>
-struct Float16s {
-  static constexpr int kItemSize = 2;
-  static NL_INLINE V load(const char* from) {
-    return V::generate([&](int i) NL_LAMBDA { return Float16::load(from + i * 2 * V::width); });
-  }
-  static NL_INLINE void store(char* to, V values, bool streams) {
-    constexpr int kBytes = 2 * V::width;
-    if (streams) {
-      values.for_each_register([&](int i, Floats x)
-                                   NL_LAMBDA { Float16::stream(to + i * kBytes, x); });
-    } else {
-      values.for_each_register([&](int i, Floats x)
-                                   NL_LAMBDA { Float16::store(to + i * kBytes, x); });
+/// AVX-512 computes twice as much at a time, from tables that fit into its registers.
+template <class Op, class V, Pass kPass, class Storage>
+constexpr bool kIsTabulated =
+    Storage::kItemSize == 2 && !V::has_lookup && kSuitsTable<Op, V> && kPass != Pass::first_from_y;
+
+/// Runs a float32 kernel on every 16-bit value, with ones for its other operands.
+template <class V, class Storage>
+__attribute__((noinline)) void fill_tables(ElementwiseKernel kernel, float* first, float* second) {
+  constexpr int kPiece = 4 * cpu::kStep;
+  uint16_t indices[kPiece];
+  float x[kPiece], ones[kPiece], in_lanes[V::size];
+  for (float& one : ones) one = 1;
+  for (int begin = 0; begin < kTableSize; begin += kPiece) {
+    for (int i = 0; i < kPiece; ++i) indices[i] = begin + i;
+    for (int at = 0; at < kPiece; at += V::size) {
+      Storage::load(reinterpret_cast<const char*>(indices + at)).store(in_lanes);
+      for (int lane = 0; lane < V::size; ++lane) x[at + Storage::element(lane)] = in_lanes[lane];
     }
+    kernel({}, {{x, ones, ones}, first + begin, kPiece, false, false, second + begin});
   }
-};
+}
 
-/// The lanes are not in the elements' order, which no elementwise function can tell.
-template <class V>
-struct BFloat16s {
-  using Pairs = Vec<float, V::registers / 2>;
-  static constexpr int kItemSize = 2;
-  static NL_INLINE V load(const char* from) {
-    Pairs pairs = Pairs::load(from);
-    return V::generate(
-        [&](int i) NL_LAMBDA { return BFloat16Pairs::widen(Floats::of(pairs.r[i / 2]), i % 2); });
+/// The results of a pass. Threads that meet an empty table each fill it with the same numbers,
+/// since a lock that one of them held would outlast a fork.
+template <template <class> class Function, class V, Pass kPass, class Storage>
+const float* tables() {
+  constexpr int kLast = kPass == Pass::partials ? kTableSize : 0;
+  static float results[kLast + kTableSize];
+  static bool is_filled;
+  if (!__atomic_load_n(&is_filled, __ATOMIC_ACQUIRE)) {
+    fill_tables<V, Storage>(run_pass<Function, V, kPass, Plain<V>>, results, results + kLast);
+    __atomic_store_n(&is_filled, true, __ATOMIC_RELEASE);
   }
-  static NL_INLINE void store(char* to, V values, bool streams) {
-    Pairs pairs = Pairs::generate([&](int i) NL_LAMBDA {
-      return BFloat16Pairs::narrow(Floats::of(values.r[2 * i]), Floats::of(values.r[2 * i + 1]));
-    });
-    Plain<Pairs>::store(to, pairs, streams);
-  }
-};
+  return results;
+}
 
 template <template <class> class Function, class V, Pass kPass, class Storage>
 void run_pass(const Params& params, const ElementwiseRun& given) {
@@ -100,6 +94,10 @@ void run_pass(const Params& params, const ElementwiseRun& given) {
                        __builtin_bit_cast(uint64_t, params.flush_below) != 0;
   const typename V::Scalar least = params.flush_below;
   const auto tolerance = Tolerance<typename V::Scalar>::of(params.y_type);
+  [[maybe_unused]] const float* table = nullptr;
+  if constexpr (kIsTabulated<Op, V, kPass, Storage>) {
+    table = tables<Function, V, kPass == Pass::first_checked ? Pass::first : kPass, Storage>();
+  }
   const auto compute = [&](int64_t at, bool streams) NL_LAMBDA {
     const auto load = [&](int operand) NL_LAMBDA {
       return Storage::load(static_cast<const char*>(run.inputs[operand]) + at);
@@ -116,16 +114,22 @@ void run_pass(const Params& params, const ElementwiseRun& given) {
         store_one(run.out, result.template as<V>());
       }
     };
-    if constexpr (kHasModerateWay<Op, V, kPass>) {
-      if (__builtin_expect(all(op.moderate(load(kModerateOperand<kPass>))), true)) {
-        using M = Vec<Moderate<typename V::Scalar>>;
-        // Not built anew, since the parameters make no promise.
-        Function<M> unguarded = __builtin_bit_cast(Function<M>, op);
-        return store(evaluate<kPass, M>(
-            unguarded, [&](int i) NL_LAMBDA { return load(i).template as<M>(); }, tolerance));
+    if constexpr (kIsTabulated<Op, V, kPass, Storage>) {
+      const char* x = static_cast<const char*>(run.inputs[kOperandOfX<kPass>]) + at;
+      const float* values = kPass == Pass::partials ? table + kTableSize : table;
+      store(evaluate<kPass, V>(tabulated<V, Storage>(op, x, values, table), load, tolerance));
+    } else {
+      if constexpr (kHasModerateWay<Op, V, kPass>) {
+        if (__builtin_expect(all(op.moderate(load(kOperandOfX<kPass>))), true)) {
+          using M = Vec<Moderate<typename V::Scalar>>;
+          // Not built anew, since the parameters make no promise.
+          Function<M> unguarded = __builtin_bit_cast(Function<M>, op);
+          return store(evaluate<kPass, M>(
+              unguarded, [&](int i) NL_LAMBDA { return load(i).template as<M>(); }, tolerance));
+        }
       }
+      store(evaluate<kPass, V>(op, load, tolerance));
     }
-    store(evaluate<kPass, V>(op, load, tolerance));
   };
   for (int64_t at = 0; at < run.count * Storage::kItemSize; at += kGroupBytes) {
     if (run.prefetch) {

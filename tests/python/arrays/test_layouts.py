@@ -1,5 +1,6 @@
 """An element's bits depend on its value alone."""
 
+import ml_dtypes
 import nonlin as nl
 import numpy as np
 import pytest
@@ -76,6 +77,28 @@ def test_moderate_parameters_get_the_same_bits_as_any(name, parameter):
         for mantissa in (0.75, 1.49):
             params = {parameter: mantissa * 2.0**exponent}
             assert_the_guards_change_no_bit(nl.ACTIVATIONS[name], params, np.float32)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_a_16_bit_result_is_the_rounded_one_of_float32(dtype):
+    """Whether it is computed or looked up, for every value."""
+    x = np.random.default_rng(0).permutation(1 << 16).astype(np.uint16).view(dtype)
+    dy, value = normal(x.shape, dtype), normal(x.shape, dtype, seed=1)
+
+    def results(x, dy, value):
+        for activation in nl.ACTIVATIONS.values():
+            yield activation(x)
+            yield activation.backward(dy, x=x)
+        for name in ("swish", "gelu", "gelu_tanh", "sigmoid"):
+            yield nl.gated(x, value, name)
+            yield from nl.gated.backward(dy, x, value, name)
+
+    with np.errstate(all="ignore"):
+        wide = results(*(array.astype(np.float32) for array in (x, dy, value)))
+        for got, expected in zip(results(x, dy, value), wide, strict=True):
+            is_number = ~np.isnan(expected)
+            assert np.isnan(got[~is_number]).all()
+            assert_same_bits(got[is_number], expected[is_number].astype(dtype))
 
 
 @every_activation
