@@ -104,7 +104,7 @@ RowLayout::RowLayout(const ArrayView& lead, int row_rank, bool is_local, bool is
     if (length > 1 && side_by_side >= kStep) run_ = side_by_side;
     block_length = even_piece(length, kColumnBlock);
     group_rows = whole_vectors(shuns_copies ? kLightTileElements : kTileElements);
-  } else if (length > 1 && length <= kLongestTransposedRow) {
+  } else if (length > 1 && length <= (is_light ? 4 : kLongestTransposedRow)) {
     kind = TileKind::transposed;
     block_length = length;
     group_rows = whole_vectors(kBufferedTileElements);

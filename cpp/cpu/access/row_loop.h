@@ -198,6 +198,7 @@ class RowLoop {
         if (writes_at_once) {
           write_result(tile, origin_of(block), part);
         } else {
+          keep_in_out(tile, part);
           tile.out = nullptr;
           kernel_.run(params_, tile);
         }
@@ -210,8 +211,18 @@ class RowLoop {
     // Backwards, since the last blocks are the ones still in the cache.
     for_blocks(true, [&](int part, int64_t block) {
       RowTile<T> tile = load(origin_of(block), part);
+      if (kernel_.finishes_by_block) tile.fields += block * kRowFields * pitch_;
+      keep_in_out(tile, part);
       write_result(tile, origin_of(block), part);
     });
+  }
+
+  /// A whole block of a row that fits the last-level cache need not compute its terms twice.
+  void keep_in_out(RowTile<T>& tile, int part) const {
+    if (kernel_.finishes_by_block && !tile.columns && tile.length == layout_.block_length &&
+        tile.out != tile.x && tile.out != buffer(part, kOut) && layout_.length <= 1 << 21) {
+      tile.kept = tile.out, tile.stream = false;
+    }
   }
 
   static bool is_short(const RowTile<T>& tile) { return tile.length <= kShortRow; }

@@ -48,6 +48,8 @@ struct RowStages {
   /// Whether taking a row twice changes nothing.
   static constexpr bool may_repeat = !Info::has_batch_sums;
   static constexpr bool may_go_along_memory = overlaps && kIsCheap && !Info::keeps && may_repeat;
+  static constexpr bool kFinishesByBlock = Info::keeps && kTraits.needs_max && kTraits.sums == 1 &&
+                                           !Info::has_value && !kTraits.is_value_gradient;
   static constexpr bool kMasks = kTraits.neutral_x != kTraits.neutral_x;
   static constexpr double kPadding = kTraits.needs_max ? -V::infinity
                                      : kMasks          ? 0
@@ -277,6 +279,14 @@ struct RowStages {
       }
       for_each_sum(op, [&](int i) NL_LAMBDA { totals[i].add(sums[i]); });
     }
+    if constexpr (kFinishesByBlock) {
+      for (int64_t first = 0; first < blocks * kRowFields; first += kRowFields) {
+        V own = sweep.get(first + kRowMax), decay = 1;
+        op.rebase(&decay, select(own == row_max, 0, row_max - own));
+        sweep.put(first + kSums, totals[0].value() / decay);
+      }
+      return;
+    }
     sweep.put(kRowMax, row_max);
     for_each_sum(op, [&](int i) NL_LAMBDA { sweep.put(kSums + i, totals[i].value()); });
     if constexpr (!Info::rescales) publish(finish(op, sweep), sweep);
@@ -305,7 +315,8 @@ struct RowStages {
             Info::has_batch_sums,
             Info::rescales,
             overlaps,
-            may_go_along_memory};
+            may_go_along_memory,
+            kFinishesByBlock};
   }
 };
 

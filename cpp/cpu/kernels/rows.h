@@ -79,6 +79,9 @@ struct RowKernel {
   bool overlaps;
   /// Whether it goes along memory through rows that lie side by side.
   bool is_light;
+  /// Whether merge() leaves each block the row's sum relative to the block's own maximum. What the
+  /// block has kept then still holds.
+  bool finishes_by_block;
 };
 
 struct RowKernels {
