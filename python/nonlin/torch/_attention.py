@@ -1,6 +1,8 @@
 """scaled_dot_product_attention, with PyTorch's rules, strides and random numbers."""
 
+import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -53,8 +55,8 @@ def scaled_dot_product_attention(
         elif heads_of(value.shape) != 1 and not dropout_p:
             query = query.expand(*query.shape[:-3], value.shape[-3], -1, -1)
 
-    call = query, key, value, attn_mask, scale, is_causal, dropout_p
-    y = _with_dropout(*call) if dropout_p else _attend(*call, None)
+    attend = functools.partial(_attend, query, key, value, attn_mask, scale, is_causal)
+    y = _with_dropout(attend, query, key, dropout_p) if dropout_p else attend()
     if y.dtype is not query.dtype:  # The mask was wider.
         y = y.to(query.dtype)
     return y if is_fused else y.contiguous()
@@ -114,20 +116,20 @@ def fits_flash(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_gqa: boo
     )
 
 
-def _with_dropout(q: Tensor, k: Tensor, *others: Any) -> Tensor:
-    if not 0 < (dropout := others[-1]) <= 1:
+def _with_dropout(attend: Callable[..., Tensor], q: Tensor, k: Tensor, dropout: float) -> Tensor:
+    if not 0 < dropout <= 1:
         raise ValueError(f"{_NAME}: dropout_p is {dropout}; expected 0 to 1")
     if private.is_under_torch_func():
         raise NotImplementedError(f"{_NAME}: only PyTorch can draw numbers under torch.func")
     if dropout == 1:  # PyTorch draws none.
-        return _attend(q, k, *others, q.new_zeros((), dtype=torch.bool))
+        return attend(dropout, q.new_zeros((), dtype=torch.bool))
     # The numbers do not depend on the type. Shapes that do not fit are refused further on.
     pairs = itertools.zip_longest(q.shape[-4::-1], k.shape[-4::-1], fillvalue=1)
     leading = reversed([a if b == 1 else b for a, b in pairs])
     shape = (*leading, *q.shape[-3:-1], k.shape[-2])
     state = torch.default_generator.get_state()
     try:
-        return _attend(q, k, *others, q.new_empty(shape, dtype=torch.bool).bernoulli_(1 - dropout))
+        return attend(dropout, q.new_empty(shape, dtype=torch.bool).bernoulli_(1 - dropout))
     except Exception:  # PyTorch's own call may follow, which draws them again.
         torch.default_generator.set_state(state)
         raise
@@ -141,8 +143,8 @@ def _attend(
     mask: Tensor | None,
     scale: float | None,
     causal: bool,
-    dropout: float,
-    keep: Tensor | None,
+    dropout: float = 0.0,
+    keep: Tensor | None = None,
 ) -> Tensor:
     kind = "where" if mask is not None and mask.dtype is torch.bool else "bias"
     op = Forward(_NAME, scale, causal, None, dropout, aligns_first=True)

@@ -43,7 +43,7 @@ class Call(NamedTuple):
 
     @property
     def scores(self) -> int:
-        return self.query.shape[:-1].numel() * self.key.shape[-2]
+        return int(self.query.shape[:-1].numel() * self.key.shape[-2])
 
 
 class Attention:
@@ -114,7 +114,7 @@ def _gains(call: Call) -> bool:
         return False
     if mask is not None and mask.is_floating_point() and heads_of(mask.shape) > 1:
         return scores >= _LEAST_SCORES  # PyTorch builds them to learn such a bias.
-    tokens = min(queries, k.shape[-2])
+    tokens: int = min(queries, k.shape[-2])
     if scores * features < _LEAST_WORK:
         return False
     if call.is_causal or mask is not None:
