@@ -7,6 +7,7 @@ import nonlin.torch as nt
 import pytest
 import torch
 from nonlin._interop.torch.private import cpu_multiplies
+from nonlin._ops.attention import fused
 from nonlin.torch import _attention
 from small_models import TOKENS, assert_agree, gradients, pair, report_of, said
 from torch import nn
@@ -180,3 +181,20 @@ def test_padded_batches_in_transformers(family, calls):
     tokens = TOKENS.view(-1, 512 if family == "llama" else 32)
     mask = torch.arange(tokens.shape[1]) < torch.linspace(20, 500, len(tokens))[:, None]
     agree(pair(family), lambda model: model(tokens, attention_mask=mask, labels=tokens)[0], calls)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_language_model_with_checkpoints():
+    ours, theirs = pair(num_hidden_layers=1, use_cache=False)
+    torch.compiler.reset()
+    ours.activation_checkpointing_enable()
+    ours.compile(backend="aot_eager")
+    tokens, mask = TOKENS.view(4, 512), torch.arange(512) < torch.linspace(20, 500, 4)[:, None]
+
+    def call(model):
+        return model(tokens, attention_mask=mask, labels=tokens)[0]
+
+    with mock.patch.object(fused, "backward", wraps=fused.backward) as kernel:
+        found = run(ours, call)
+    assert kernel.call_count == 1
+    assert_agree(found, run(theirs, call))

@@ -4,6 +4,7 @@
 
 import collections
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -43,7 +44,8 @@ class Call(NamedTuple):
 
     @property
     def scores(self) -> int:
-        return int(self.query.shape[:-1].numel() * self.key.shape[-2])
+        lengths: list[int] = [*self.query.shape[:-1], self.key.shape[-2]]
+        return math.prod(lengths)
 
 
 class Attention:
@@ -114,12 +116,34 @@ def _gains(call: Call) -> bool:
         return False
     if mask is not None and mask.is_floating_point() and heads_of(mask.shape) > 1:
         return scores >= _LEAST_SCORES  # PyTorch builds them to learn such a bias.
-    tokens: int = min(queries, k.shape[-2])
-    if scores * features < _LEAST_WORK:
+    return _beats_flash(call)
+
+
+def _beats_flash(call: Call) -> bool:
+    (queries, features), keys = call.query.shape[-2:], call.key.shape[-2]
+    if call.is_causal or call.attn_mask is not None:
+        least = _LEAST_IF_CAUSAL if call.is_causal else _LEAST_IF_MASKED
+    elif features <= _MOST_FEATURES:
+        least = _LEAST_IF_PLAIN
+    else:
         return False
-    if call.is_causal or mask is not None:
-        return tokens >= (_LEAST_IF_CAUSAL if call.is_causal else _LEAST_IF_MASKED)
-    return tokens >= _LEAST_IF_PLAIN and features <= _MOST_FEATURES
+    return bool(queries >= least and keys >= least and call.scores * features >= _LEAST_WORK)
+
+
+def gains_when_compiled(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """The compiler draws other numbers for a dropout, and fuses the casts of 16-bit types."""
+    if not all(name in Call._fields for name in kwargs):
+        return False
+    call = Call(*args, **kwargs)
+    q, k, v, mask = call[:4]
+    return (
+        all(type(t) is Tensor and t.device.type == "cpu" for t in call[:4] if t is not None)
+        and q.dtype is torch.float32
+        and not (call.dropout_p or torch.is_autocast_enabled("cpu"))
+        and (call.is_causal if mask is None else mask.dtype is torch.bool)
+        and fits_flash(q, k, v, mask, call.enable_gqa)
+        and _beats_flash(call)
+    )
 
 
 def _bytes_of_scores(call: Call) -> int:

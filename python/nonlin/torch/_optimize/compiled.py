@@ -1,4 +1,7 @@
-"""Under torch.compile, which fuses and recomputes by itself, we take only the output layer."""
+"""Under torch.compile, which fuses and recomputes by itself, we take only two calls.
+
+They are a model's output layer, and the masked attention of a model that has one.
+"""
 
 # mypy: disable-error-code="misc,untyped-decorator"
 
@@ -11,7 +14,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from nonlin._interop.torch import private
-from nonlin.torch._optimize import output_layer
+from nonlin.torch._attention import scaled_dot_product_attention
+from nonlin.torch._optimize import attention, output_layer
 from nonlin.torch._optimize.logits.tensor import DeferredLogits
 
 
@@ -19,7 +23,7 @@ def forward(scope: Any, module: nn.Module, run: Callable[..., Any], args: Any, k
     """Deferred logits cannot leave a compiled graph, so that has to end at the layer."""
     if not (scope.fuses_loss and _has_output_layer(module) and private.may_break_graph()):
         return run(module, *args, **kwargs)
-    with _OutputLayerMode(scope):
+    with _Mode(scope):
         return run(module, *args, **kwargs)
 
 
@@ -30,7 +34,7 @@ def _has_output_layer(module: nn.Module) -> bool:
     return False
 
 
-class _OutputLayerMode(TorchFunctionMode):
+class _Mode(TorchFunctionMode):
     def __init__(self, scope: Any) -> None:
         self.scope = scope
 
@@ -44,7 +48,10 @@ class _OutputLayerMode(TorchFunctionMode):
             and output_layer.is_large(*args[:2])
         ):
             return _deferred(self.scope, *args)
-        return function(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        if function is attention.FUNCTION and attention.gains_when_compiled(args, kwargs):
+            return scaled_dot_product_attention(*args, **kwargs)
+        return function(*args, **kwargs)
 
 
 @torch.compiler.disable

@@ -50,7 +50,8 @@ class Report:
 
     def _restart(self, name: str) -> Entry:
         """Of a compiled step we see only the output layer."""
-        self._entries = {"": Entry(left={"torch.compile has all else than the output layer": None})}
+        why = "torch.compile has all else than the output layer and any masked attention that gains"
+        self._entries = {"": Entry(left={why: None})}
         return self._enter(name, False)
 
     @property
