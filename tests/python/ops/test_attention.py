@@ -298,6 +298,8 @@ def test_a_dropout_of_1_gives_zeros():
         ({"where": np.ones((40, 299), bool)}, ValueError, r"where .* scores, \(2, 40, 300\)"),
         ({"bias": np.ones((5, 2, 40, 300))}, ValueError, "bias has shape"),
         ({"where": np.ones(300)}, TypeError, "expected booleans, and numbers to add as bias"),
+        ({"bias": np.tri(40, 300, dtype=bool)}, TypeError, "bias has dtype bool; .* as where"),
+        ({"bias": [True] * 300}, TypeError, "bias has dtype bool"),
         ({"dropout": 0.1}, ValueError, "there is no keep"),
         ({"dropout": 1.5, "keep": True}, ValueError, "expected 0 to 1"),
         ({"softcap": 0}, ValueError, "softcap is 0; expected one above 0"),

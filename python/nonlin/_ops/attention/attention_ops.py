@@ -104,6 +104,10 @@ class Attention(Op):
                 raise TypeError(
                     f"{function}: {name} has dtype {mask.dtype}; expected booleans{hint}"
                 )
+        if "bias" in arrays and arrays["bias"].dtype == bool:  # As 0 and 1, it would hide nothing.
+            raise TypeError(
+                f"{function}: bias has dtype bool; expected numbers to add, and a mask as where"
+            )
         shape, wide = result_shape(function, arrays), compute_type(dtype)
         (queries, features), keys = arrays["q"].shape[-2:], arrays["k"].shape[-2]
 
