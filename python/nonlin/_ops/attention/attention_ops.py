@@ -6,6 +6,8 @@ from dataclasses import dataclass, fields
 from types import ModuleType
 from typing import Any, ClassVar
 
+import numpy as np
+
 from nonlin._array.layouts import broadcast_view
 from nonlin._array.parameters import real_parameter
 from nonlin._array.shapes import broadcast_like
@@ -115,8 +117,13 @@ class Attention(Op):
         scale, cap = real_parameter(function, "scale", scale, wide), 0.0
         if self.softcap is not None:
             cap = real_parameter(function, "softcap", self.softcap, wide)
-            if cap <= 0:
-                raise ValueError(f"{function}: softcap is {self.softcap}; expected one above 0")
+            # The kernels multiply by scale / softcap, where a small scale may count as up to 2.
+            least = max(abs(scale), 2) / float(np.finfo(wide).max)
+            if cap <= least:
+                bound = f"{least:.3g} in {wide}" if self.softcap > 0 else 0
+                raise ValueError(
+                    f"{function}: softcap is {self.softcap}; expected one above {bound}"
+                )
         dropout = real_parameter(function, "dropout", self.dropout, FLOAT64)
         if not 0 <= dropout <= 1:
             raise ValueError(f"{function}: dropout is {self.dropout}; expected 0 to 1")
