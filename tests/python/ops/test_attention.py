@@ -115,6 +115,13 @@ def test_groups_and_broadcasting(q, k, v, bias, queries):
     assert_right(dy, *arrays, bias=normal((*bias, 70), seed=4), causal=True)
 
 
+def test_as_many_axes_as_numpy_allows():
+    arrays = arguments((2, 2), 5, 9)
+    ones = (1,) * (60 if int(np.__version__.split(".")[0]) > 1 else 28)
+    found = results(*(array.reshape(2, *ones, *array.shape[1:]) for array in arrays))
+    assert_same_results({name: a.squeeze() for name, a in found.items()}, results(*arrays))
+
+
 def test_one_key_with_all_the_weight_gives_exact_zeros():
     dy, q, k, v = arguments(keys=40)
     found = results(dy, q, k, v, where=np.eye(40, dtype=bool))
