@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import re
 from unittest import mock
 
@@ -16,7 +17,7 @@ import torch_support  # noqa: E402
 from jax.sharding import AxisType, Mesh, NamedSharding  # noqa: E402
 from jax.sharding import PartitionSpec as P  # noqa: E402
 from jax_support import quick_jit  # noqa: E402
-from nonlin._interop.jax import traced  # noqa: E402
+from nonlin._interop.jax import meshes, traced  # noqa: E402
 
 
 def every_activation(x):
@@ -321,3 +322,39 @@ except Exception as error:
 """
     printed = python(code, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")
     assert printed.startswith("False\nValueError: cross_entropy: target[1, 0] is 6")
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("inside", ["jit", "shard_map"])
+def test_a_program_may_have_two_meshes(inside):
+    first, second = mesh_of(), mesh_of((1, 2), ("p", "q"))
+
+    def rows(x, w):
+        return nl.rms_norm(x, w, eps=0)
+
+    if inside == "shard_map":
+        rows = jax.shard_map(rows, mesh=second, in_specs=(P("q"), P()), out_specs=P("q"))
+    x = jax.device_put(ROWS, NamedSharding(first, P("i")))
+    w = jax.device_put(np.ones(2), NamedSharding(second, P()))
+    compiled = quick_jit(jax.grad(lambda w, x: rows(x, w).sum())).lower(w, x).compile()
+    assert "all-gather" not in compiled.as_text()
+    np.testing.assert_allclose(compiled(w, x), [1.6, 1.6])
+
+
+@pytest.mark.parametrize("shape", [(12,), (2, 6), (3, 2, 2), (2, 1, 3, 2)])
+def test_a_mesh_is_found_for_any_sharding(shape):
+    mesh = jax.sharding.AbstractMesh(shape, tuple("abcd"[: len(shape)]))
+
+    def array(mesh, spec):
+        return jax.ShapeDtypeStruct((12, 12), float, sharding=NamedSharding(mesh, P(*spec)))
+
+    def tiles(array):
+        return array.sharding._to_xla_hlo_sharding(2)
+
+    other = array(jax.sharding.AbstractMesh((4, 3), ("a", "b")), ("a", "b"))
+    for names in itertools.permutations(mesh.axis_names):
+        for cut, end in itertools.combinations_with_replacement(range(len(names) + 1), 2):
+            given = array(mesh, (names[:cut], names[cut:end]))
+            found, (spec, other_spec) = meshes.mesh_and_specs(12, [given, other])
+            assert tiles(array(found, spec)) == tiles(given)
+            assert not other_spec or tiles(array(found, other_spec)) == tiles(other)

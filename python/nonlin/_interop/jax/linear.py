@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend.core import Primitive, unmapped_aval
 from jax.interpreters import ad, batching, mlir
 
@@ -20,9 +19,6 @@ from nonlin._interop.jax.shards import repeated
 Transposed = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
 #: JAX's type of each result.
 Types = tuple[Any, ...]
-
-#: Only a program with such a primitive tells a lowering rule what its mesh is.
-needs_mesh = prim_requires_devices_during_lowering.add
 
 _LINEAR = Primitive("nonlin_tangents")
 _LINEAR.multiple_results = True
@@ -97,7 +93,6 @@ def _batch(
 _LINEAR.def_impl(_apply)
 _LINEAR.def_abstract_eval(lambda *_, types, **__: types)
 mlir.register_lowering(_LINEAR, mlir.lower_fun(_apply, multiple_results=True))
-needs_mesh(_LINEAR)
 ad.primitive_transposes[_LINEAR] = _transpose
 ad.primitive_jvps[_LINEAR] = _jvp
 batching.primitive_batchers[_LINEAR] = _batch

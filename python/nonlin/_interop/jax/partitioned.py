@@ -17,6 +17,7 @@ from jax.interpreters import mlir
 
 from nonlin._array.types import DType
 from nonlin._interop.jax import callback
+from nonlin._interop.jax.meshes import mesh_and_specs
 from nonlin._interop.jax.shards import Shards, lengths_of
 from nonlin._ops.op import Op, Values
 from nonlin._ops.signature import Axes, Signature, shapes_of
@@ -30,7 +31,6 @@ def applies_to(module: Any) -> bool:
     return (
         isinstance(context, mlir.ShardingContext)
         and context.num_devices > 1
-        and context.abstract_mesh is not None
         and jax.config.jax_use_shardy_partitioner
     )
 
@@ -44,6 +44,10 @@ def lowered(ctx: Any, op: Op, operands: Values, numbers: Values) -> Any:
         results = op.in_blocks(_ShardsAsBlocks(ctx.module_context), values, types)
         return [results[name] for name in op.results]
 
+    # custom_partitioning asks for the devices, but only counts them.
+    count = ctx.module_context.axis_context.num_devices
+    devices = mlir.ShardingContext(count, (jax.devices()[0],) * count)
+    ctx = ctx.replace(module_context=ctx.module_context.replace(axis_context=devices))
     # A mean's divisor is a float64. No type here names a sharding, or it would hold XLA to that.
     with jax.enable_x64(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
@@ -65,7 +69,7 @@ class _ShardsAsBlocks:
         step = _Step(self._module, op, signature, tuple(arrays), numbers, types)
         partitioned = custom_partitioning(lambda *whole: step.on_shards(None, *whole))
         rule = _rule(signature, tuple(arrays), op.results)
-        partitioned.def_partition(step.partition, sharding_rule=rule)
+        partitioned.def_partition(step.partition, decode_shardings=False, sharding_rule=rule)
         return dict(zip(op.results, partitioned(*arrays.values()), strict=True))
 
     def checked(self, array: Any, check: Callable[[Any, Any], None]) -> Any:
@@ -82,16 +86,17 @@ class _Step:
     ) -> None:  # fmt: skip
         self._op, self._signature, self._names, self._numbers = op, signature, names, numbers
         self._types, self._callback = types, callback.of_op(op, numbers)
+        self._device_count = module.axis_context.num_devices
         # A device that raised for a bad label alone would leave the others waiting for its sums.
         self._fails_together = bool(signature.indices) and module.platforms[0] == "cpu"
         self._message = f"{op.function}: another process has a bad label"
         self._run = _registered(module, self._compute, len(names))
         self._stop = _registered(module, self._raise, len(op.results) + 1)
 
-    def partition(self, mesh: Any, operands: Sequence[Any], results: Sequence[Any]) -> Any:
+    def partition(self, _: Any, operands: Sequence[Any], results: Sequence[Any]) -> Any:
         signature, names = self._signature, self._op.results
         axes = [signature.arguments[n] for n in self._names] + [signature.results[n] for n in names]
-        specs = (getattr(each.sharding, "spec", ()) for each in (*operands, *results))
+        mesh, specs = mesh_and_specs(self._device_count, [*operands, *results])
         shards = Shards(signature, mesh, zip(axes, specs, strict=True))
         of_results, of_operands = map(shards.of_result, names), map(shards.of_argument, self._names)
         return mesh, functools.partial(self.on_shards, shards), list(of_results), tuple(of_operands)

@@ -17,7 +17,7 @@ from nonlin import _core
 from nonlin._array.snapshots import with_own_fields
 from nonlin._array.types import is_float_type
 from nonlin._interop.jax import callback, partitioned
-from nonlin._interop.jax.linear import needs_mesh, transpose_of
+from nonlin._interop.jax.linear import transpose_of
 from nonlin._interop.jax.shards import Shards, repeated, resharded
 from nonlin._ops import derivatives
 from nonlin._ops.batching import batched
@@ -184,6 +184,5 @@ def _of_formula(op: Op, incoming: Values, saved: Values, need: Collection[str]) 
 _CALL.def_impl(_eager)
 _CALL.def_abstract_eval(_result_types)
 mlir.register_lowering(_CALL, _lowered)
-needs_mesh(_CALL)
 ad.primitive_jvps[_CALL] = _jvp
 batching.primitive_batchers[_CALL] = _batch
