@@ -27,7 +27,9 @@ def gradients(
     # What takes no part may hold anything.
     sees_any, is_seen = xp.any(seen, axis=-1)[..., None], xp.any(seen, axis=-2)[..., None]
     q, k, v = xp.where(sees_any, q, 0), xp.where(is_seen, k, 0), xp.where(is_seen, v, 0)
-    dy = xp.where(sees_any, xp.broadcast_to(values["dy"], (*shape[:-1], v.shape[-1])), 0)
+    # Broadcast by itself, dy would not be sharded as the batch is, and its gradient be gathered.
+    dy = xp.where(sees_any, values["dy"], 0)
+    dy = xp.broadcast_to(dy, (*shape[:-1], v.shape[-1]))
 
     z = (scale * q) @ xp.swapaxes(k, -1, -2)
     if cap:
