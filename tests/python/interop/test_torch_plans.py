@@ -17,6 +17,7 @@ from nonlin import _core
 from nonlin._ops import rows
 from planning import OFTEN, often, python_frames, the_long_way
 from systems import linux_only
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -129,6 +130,29 @@ def test_a_plan_follows_autocast_and_inference_mode():
         for is_on in (False, True, False):
             with torch.inference_mode(is_on):
                 assert often(partial(nt.relu, given)).is_inference() == is_on
+
+
+@pytest.mark.parametrize("call", [lambda m, x: m.sigmoid(x), lambda m, x: m.silu(x, inplace=True)])
+def test_inference_mode_records_nothing_even_under_enable_grad(call):
+    def inferred(module):
+        (x,) = leaves([(4, 3)])
+        with torch.inference_mode(), torch.enable_grad():
+            return call(module, x)
+
+    often(lambda: call(nt, leaves([(4, 3)])[0] * 1))
+    expected = inferred(F)
+    for found in (inferred(nt), often(lambda: inferred(nt))):
+        torch.testing.assert_close(found, expected)
+        assert (found.grad_fn, found.requires_grad) == (None, expected.requires_grad)
+
+
+def test_a_trace_before_dispatch_sees_a_call_that_has_a_plan():
+    x, other = normal((4, 3), (4, 3))
+    with torch.device("cpu"):
+        often(lambda: nt.gelu(x))
+    graph = make_fx(lambda x: nt.gelu(x), pre_dispatch=True)(x)
+    assert "nonlin.call" in graph.code
+    torch.testing.assert_close(graph(other), F.gelu(other))
 
 
 def test_results_that_are_still_held_cost_no_python_calls():

@@ -34,7 +34,7 @@ def call(op: Op, values: Values, outs: Values) -> dict[str, Any]:
     if transforms.applies_to(tensors):
         return _transformed(op, values, outs)
     needs_operator = modes.is_traced() or any(type(t) not in modes.PLAIN_TYPES for t in tensors)
-    is_taped = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    is_taped = modes.is_taping() and any(tensor.requires_grad for tensor in tensors)
     for name, out in outs.items():
         _check_writable(op, name, out, by_torch=needs_operator or is_taped)
 
@@ -133,7 +133,7 @@ def _stored(op: Op, results: Values, outs: Values, *, traced: bool) -> dict[str,
 
 
 def _to_save(op: Op, values: Values) -> Collection[str]:
-    need = autograd.item_sizes(values) if torch.is_grad_enabled() else {}
+    need = autograd.item_sizes(values) if modes.is_taping() else {}
     return derivatives.saves(op, values, need) if need else ()
 
 
@@ -168,7 +168,7 @@ def _check_writable(op: Op, name: str, out: object, *, by_torch: bool) -> None:
                 "cannot follow; expected a tensor"
             )
         return
-    if torch.is_grad_enabled() and out.requires_grad and private.base_of(out).is_leaf:
+    if modes.is_taping() and out.requires_grad and private.base_of(out).is_leaf:
         raise RuntimeError(
             f"{subject} is a leaf that requires a gradient, or a view of one, and so "
             "cannot be written in place; expected another tensor, or torch.no_grad()"

@@ -1,5 +1,7 @@
 """What PyTorch is doing to a call, besides running it."""
 
+import operator
+
 import torch
 from torch.compiler import is_dynamo_compiling
 
@@ -8,10 +10,20 @@ from nonlin._interop.torch import private
 #: Any other subclass may have no memory of its own, or want to see what is done to it.
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
+#: Whether autograd records, which in inference mode it does not even under enable_grad(). A plan's
+#: key asks, so this is made of parts that need no frame of Python.
+is_taping = map(
+    operator.gt, iter(torch.is_grad_enabled, None), iter(torch.is_inference_mode_enabled, None)
+).__next__
+
 
 def is_traced() -> bool:
     """Whether anything records operators: the compiler, an export, or a dispatch mode."""
-    return bool(private.dispatch_mode_count() or private.is_jit_tracing())
+    return bool(
+        private.dispatch_mode_count()
+        or (private.function_mode_count() and private.is_before_dispatch())
+        or private.is_jit_tracing()
+    )
 
 
 def is_watched() -> bool:
@@ -19,6 +31,7 @@ def is_watched() -> bool:
     return (  # type: ignore[no-any-return]
         is_dynamo_compiling()
         or private.dispatch_mode_count() > 0
+        or (private.function_mode_count() > 0 and private.is_before_dispatch())
         or private.is_jit_tracing()
         or private.is_under_torch_func()
         or private.dual_level() >= 0

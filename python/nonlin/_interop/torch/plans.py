@@ -99,6 +99,6 @@ def _describe_device(tensor: torch.Tensor) -> tuple[int, int] | None:
 
 
 for _kind in modes.PLAIN_TYPES:
-    _core.key_as_tensor(_kind, _USUAL, _describe_modes, _describe_device, torch.is_grad_enabled)
+    _core.key_as_tensor(_kind, _USUAL, _describe_modes, _describe_device, modes.is_taping)
 for _kind in (torch.dtype, torch.Size):
     _core.key_by_identity(_kind)

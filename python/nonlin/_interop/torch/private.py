@@ -19,6 +19,10 @@ from torch.utils._python_dispatch import (
 #: The compiler, an export and a TorchDispatchMode must see each call as an operator, and nothing
 #: public says whether one of them is listening.
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
+#: That leaves out the mode of make_fx(pre_dispatch=True), which comes with a function mode.
+is_before_dispatch = functools.partial(
+    torch._C._dispatch_tls_is_dispatch_key_included, torch._C.DispatchKey.PreDispatch
+)
 #: torch.jit.is_tracing() says the same, but its two Python frames would slow every small call.
 is_jit_tracing = torch._C._is_tracing
 #: None unless the compiler would take over the next Python function. Old releases cannot say.
