@@ -9,6 +9,7 @@ gets a subclass of the same name.
 
 import copy
 import functools
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, SupportsIndex
@@ -18,6 +19,7 @@ from torch import fx, jit, nn
 #: The attribute that holds a module's Replacement. Saved models have it, and the class of that.
 _REPLACEMENT = "_nonlin_replacement"
 _GENERATED = jit.ScriptModule, fx.GraphModule
+_CHECKPOINTED = "GradientCheckpointingLayer"
 
 
 class Replacement(ABC):
@@ -64,9 +66,14 @@ def _class_for(former: Any) -> type:
 
     # Tools find layers by their class's name, to shard, initialize or exempt them from decay.
     names = {name: getattr(former, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return type(
+    made = type(
         former.__name__, (Replaced, former), names | {"forward": forward, "_former": former}
     )
+    # Hugging Face checkpoints a layer only in the wrapper that this hook gives to its very class.
+    layer = getattr(sys.modules.get("transformers.modeling_layers"), _CHECKPOINTED, None)
+    if layer and issubclass(former, layer) and (hook := vars(layer).get("__init_subclass__")):
+        hook.__func__(made)
+    return made
 
 
 # Saved models name the next four functions.

@@ -66,7 +66,10 @@ def test_saving_and_copying(tmp_path):
 def test_gradient_checkpointing(reentrant):
     ours, theirs = pair()
     ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    runs = []
+    ours.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: runs.append(None))
     assert_fused(ours, step(theirs))
+    assert len(runs) == 2
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
