@@ -38,6 +38,11 @@ def is_broadcast(array: Array) -> bool:
     return any(s == 0 and n > 1 for n, s in zip(array.shape, array.strides, strict=True))
 
 
+def unbroadcast(array: Array) -> Array:
+    """The view with a length of 1 along each axis that it is broadcast along."""
+    return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+
+
 def dense_strides(shape: Sequence[int], item_size: int, order: Iterable[int]) -> list[int]:
     """`order` lists the axes from the outermost."""
     strides = [0] * len(shape)

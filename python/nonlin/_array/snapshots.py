@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from nonlin._array.layouts import unbroadcast
 from nonlin._array.types import real_array
 from nonlin._array.units import may_have_unit
 
@@ -20,8 +21,7 @@ def snapshot(function: str, name: str, value: Any) -> Any:
     array = np.asarray(real_array(function, name, value))
     if 0 not in array.strides:
         return array.copy("K")
-    distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]
-    return np.broadcast_to(distinct.copy("K"), array.shape)
+    return np.broadcast_to(np.asarray(unbroadcast(array)).copy("K"), array.shape)
 
 
 def with_own_fields(op: Holder) -> Holder:

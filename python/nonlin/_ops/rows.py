@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from nonlin._array.axes import outermost_first
-from nonlin._array.layouts import broadcast_view, may_overlap
+from nonlin._array.layouts import broadcast_view, may_overlap, unbroadcast
 from nonlin._array.shapes import Shape, broadcast_like
 from nonlin._array.types import Array, DType
 from nonlin._core import ROW_OPS, Backend
@@ -95,8 +95,7 @@ def unaliased_aux(device: Device, array: Array, out: Array) -> Array:
     """A copy, if one is needed, has none of the axes along which the input is broadcast."""
     if not may_overlap(array, out):
         return array
-    compact = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
-    return broadcast_view(device.copy(compact), array.shape)
+    return broadcast_view(device.copy(unbroadcast(array)), array.shape)
 
 
 def mask(device: Device, function: str, values: Values, name: str, shape: Shape) -> Array | None:

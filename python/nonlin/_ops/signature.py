@@ -65,25 +65,30 @@ def same_shape(shapes: Shapes, results: Iterable[str], reduced: Iterable[int] = 
 
 
 def broadcast_axes(shapes: Shapes, names: Sequence[str]) -> tuple[Axes, dict[str, Axes]]:
-    """The axes of the shape that these broadcast to, which are the even numbers, and each one's.
-
-    Where one is stretched it has the next odd number, so that its gradient is a sum over that axis.
-    """
+    """The axes of the shape that these broadcast to, which are the even numbers, and each one's."""
     rank = max(len(shapes[name]) for name in names)
+    whole = tuple(range(0, 2 * rank, 2))
+    return whole, with_stretched(shapes, {n: whole[rank - len(shapes[n]) :] for n in names})
+
+
+def with_stretched(shapes: Shapes, axes: Mapping[str, Axes]) -> dict[str, Axes]:
+    """These even axes, but with the next odd number where an array is stretched along one.
+
+    Its gradient is then a sum over that axis.
+    """
     # Comparing a symbolic length would add a guard, and none is ever 1.
     is_one = {
         name: {
-            2 * i: isinstance(n, int) and n == 1
-            for i, n in enumerate(shapes[name], rank - len(shapes[name]))
+            axis: isinstance(n, int) and n == 1
+            for axis, n in zip(reversed(own), reversed(shapes[name]), strict=False)
         }
-        for name in names
+        for name, own in axes.items()
     }
     long = {axis for ones in is_one.values() for axis, one in ones.items() if not one}
-    own = {
-        name: tuple(axis + (one and axis in long) for axis, one in ones.items())
-        for name, ones in is_one.items()
+    return {
+        name: tuple(axis + (axis in long and is_one[name].get(axis, False)) for axis in own)
+        for name, own in axes.items()
     }
-    return tuple(range(0, 2 * rank, 2)), own
 
 
 def padded(own: Axes, whole: Axes) -> Axes:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from nonlin._array.layouts import broadcast_view
+from nonlin._array.layouts import broadcast_view, unbroadcast
 from nonlin._array.parameters import real_parameter
 from nonlin._array.shapes import broadcast_like
 from nonlin._array.types import FLOAT64, Array, compute_type
@@ -29,7 +29,7 @@ from nonlin._ops.dispatch import call
 from nonlin._ops.gradients import gradient_arrays
 from nonlin._ops.op import OUT, Gradient, Op, Values, refuse_gradient
 from nonlin._ops.scratch_math import ZERO, fill
-from nonlin._ops.signature import Shapes, Signature
+from nonlin._ops.signature import Shapes, Signature, with_stretched
 from nonlin._runtime.arguments import flag
 
 _UNTYPED = (*MASKS, KEEP_BITS)
@@ -46,7 +46,6 @@ class Attention(Op):
     aligns_first: bool = False
 
     def signature(self, shapes: Shapes) -> Signature:
-        """An array that is stretched along an axis has the next odd number there."""
         rank = max(2, *(len(shapes[name]) for name in "qkv"))
         *leading, heads, key_heads, queries, keys, key_bytes, features, value_features = range(
             0, 2 * max(rank, 3) + 8, 2
@@ -61,16 +60,7 @@ class Attention(Op):
             **dict.fromkeys(("dy", OUT), (heads, queries, value_features)),
         }
         whole = {name: (*leading, *axes)[-rank:] for name, axes in last.items()}
-        # Comparing a symbolic length would add a guard, and none is ever 1.
-        ones = {
-            name: {a: isinstance(n, int) and n == 1 for a, n in _aligned(whole[name], shape)}
-            for name, shape in shapes.items()
-        }
-        long = {axis for own in ones.values() for axis, is_one in own.items() if not is_one}
-        axes = {
-            name: tuple(a + (a in long and ones[name].get(a, False)) for a in whole[name])
-            for name in shapes
-        }
+        axes = with_stretched(shapes, {name: whole[name] for name in shapes})
         reduced = (
             *(heads, key_heads) * is_grouped,
             *(queries,) * bool(self.causal),
@@ -136,10 +126,6 @@ class Attention(Op):
         return Problem(arrays, shape, dtype, diagonal, scale, cap, keep_gain(dropout))
 
 
-def _aligned(axes: tuple[int, ...], shape: tuple[int, ...]) -> list[tuple[int, int]]:
-    return list(zip(reversed(axes), reversed(shape), strict=False))
-
-
 def _way(device: Device) -> ModuleType:
     return fused if device.name == "cpu" else composed
 
@@ -194,7 +180,7 @@ class _WithKeepBits(Forward):
         keep = problem.arrays.get("keep")
         if device.name != "cpu" or keep is None or keep.size == 0:
             return {}
-        distinct = keep[(*(slice(None if stride else 1) for stride in keep.strides), ...)]
+        distinct = unbroadcast(keep)
         if distinct.shape[-1:] in ((), (1,)):
             return {}
         return {KEEP_BITS: fused.packed(device, distinct)}
