@@ -256,11 +256,11 @@ class Backward {
       while (begin < end && sees_none(begin)) ++begin;
       while (begin < end && sees_none(end - 1)) --end;
       if (begin == end) continue;
-      p_.panels.multiply({count, columns, end - begin,
-                          found.arrays[array] + begin * kScorePitch<T> + key, 1, kScorePitch<T>,
-                          panels + begin * width, block.rows.count * width,
-                          sums.row<T>(tile.first + key), sums.pitch<T>(), true,
-                          sums.upcoming<T>(tile.first + key)});
+      p_.panels.multiply(
+          {{count, columns, end - begin, found.arrays[array] + begin * kScorePitch<T> + key, 1,
+            kScorePitch<T>, panels + begin * width, block.rows.count * width,
+            sums.row<T>(tile.first + key), sums.pitch<T>(), true},
+           sums.upcoming<T>(tile.first + key)});
     }
   }
 

@@ -34,9 +34,11 @@ class KeyTile {
     }
     // The exponential magnifies a score's error, and BLAS sums a small product in many lanes.
     const int64_t most_terms = p_.queries <= 32 ? 16 : 128;
-    p_.panels.multiply({count, n, features_, rows, features_, 1,
-                        panels_[0] + keys.begin / p_.panels.width * panel_size_, panel_size_,
-                        scores, kScorePitch<T>, false, next, most_terms});
+    p_.panels.multiply({{count, n, features_, rows, features_, 1,
+                         panels_[0] + keys.begin / p_.panels.width * panel_size_, panel_size_,
+                         scores, kScorePitch<T>, false},
+                        next,
+                        most_terms});
   }
 
   void load_for_combine(const Head& head, int64_t first, SeenKeys seen) {
@@ -53,14 +55,13 @@ class KeyTile {
   void combine(const T* weights, std::span<const QueryMasks<T>> masks, KeyRange keys, T* sums,
                Upcoming<T> next = {}) const {
     const int64_t count = masks.size(), k = keys.end - keys.begin;
-    if (p_.is_thin) {
-      p_.thin.combine_rows({count, features_, k, weights + keys.begin, kScorePitch<T>, 1,
-                            rows_ + keys.begin * pitch_, pitch_, sums, features_, true});
-    } else {
-      p_.panels.multiply({count, features_, k, weights + keys.begin, kScorePitch<T>, 1,
-                          panels_[0] + keys.begin * p_.panels.width, panel_size_, sums, features_,
-                          true, next});
-    }
+    const T* values =
+        p_.is_thin ? rows_ + keys.begin * pitch_ : panels_[0] + keys.begin * p_.panels.width;
+    const ThinProduct<T> product{
+        count,          features_, k,      weights + keys.begin,
+        kScorePitch<T>, 1,         values, p_.is_thin ? pitch_ : panel_size_,
+        sums,           features_, true};
+    p_.is_thin ? p_.thin.combine_rows(product) : p_.panels.multiply({product, next});
     for (int64_t row = 0; has_extremes_ && row < count; ++row) {
       for (int key = keys.begin; key < keys.end; ++key) {
         if (!is_extreme_[key] || !masks[row].sees(key)) continue;

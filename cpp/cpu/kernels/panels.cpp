@@ -119,7 +119,7 @@ __attribute__((noinline)) void multiply_rows(const PanelProduct<T>& given) {
   }
   constexpr auto kAll = std::make_integer_sequence<int, kRows>();
   PanelProduct<T> p = given;
-  for (; p.n >= kWidth<T>; p.n -= kWidth<T>, p.b += p.panel_size, p.c += kWidth<T>) {
+  for (; p.n >= kWidth<T>; p.n -= kWidth<T>, p.b += p.b_pitch, p.c += kWidth<T>) {
     multiply_panel<Vec<T, kRegisters>, false>(p, kAll);
     if (p.upcoming.rows) p.upcoming.rows += kWidth<T>;
   }

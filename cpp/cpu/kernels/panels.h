@@ -5,6 +5,8 @@
 
 #include <cstdint>
 
+#include "cpu/kernels/products.h"
+
 namespace nonlin::cpu {
 
 /// So many rows of a product are held in registers.
@@ -20,20 +22,10 @@ struct Upcoming {
   int64_t pitch;
 };
 
-/// c = a b, or c += a b, for a c of m <= kPanelRows rows and n columns. An element's bits do not
-/// depend on m or n.
+/// For m <= kPanelRows. Here `b` is the first row to take of the first panel, and `b_pitch` leads
+/// from one panel to the next. An element's bits do not depend on m or n.
 template <class T>
-struct PanelProduct {
-  int64_t m, n, k;
-  /// Element (i, j) is at i * a_pitch + j * a_step.
-  const T* a;
-  int64_t a_pitch, a_step;
-  /// The first row to take of the first panel, and the way from one panel to the next.
-  const T* b;
-  int64_t panel_size;
-  T* c;
-  int64_t c_pitch;
-  bool add;
+struct PanelProduct : ThinProduct<T> {
   Upcoming<T> upcoming = {};
   /// So many terms are summed in a register at a time. A longer sum would lose more than BLAS does.
   int64_t most_terms = 256;
