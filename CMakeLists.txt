@@ -62,6 +62,7 @@ add_library(nonlin_cpu STATIC
   cpp/cpu/access/row_layout.cpp
   cpp/cpu/access/transposed_copy.cpp
   cpp/cpu/rows.cpp
+  cpp/cpu/runtime/scratch.cpp
   cpp/cpu/runtime/threads.cpp)
 target_link_libraries(nonlin_cpu PUBLIC nonlin_options PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 target_compile_options(nonlin_cpu PUBLIC $<$<BOOL:${NONLIN_SANITIZE}>:-fsanitize=undefined>)

@@ -2,8 +2,12 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <list>
+
+#include "cpu/runtime/scratch.h"
 
 namespace nonlin::cpu {
 namespace {
@@ -52,6 +56,26 @@ TEST_F(Memory, FailureEmptiesTheCacheAndGivesNull) {
   EXPECT_EQ(allocate(size_t{1} << 62), nullptr);
   EXPECT_EQ(cached_bytes(), 0u);
   EXPECT_EQ(allocate(SIZE_MAX), nullptr);
+}
+
+TEST_F(Memory, ScratchThatIsAliveTogetherIsAlignedAndApart) {
+  // Far more than a thread's own room, with some that end early.
+  std::list<Scratch<int>> alive;
+  const auto length = [](int number) { return 1 + number * 331 % 2500; };
+  for (int round = 0; round < 2; ++round, alive.clear()) {
+    for (int number = 0; number < 40; ++number) {
+      int* const data = alive.emplace_back(1, length(number))[0];
+      EXPECT_EQ(uintptr_t(data) % 64, 0u);
+      std::fill_n(data, length(number), number);
+      if (number == 3) alive.pop_front();
+      std::fill_n(Scratch<int>(1, 100)[0], 100, -1);
+    }
+    int number = 1;
+    for (const Scratch<int>& each : alive) {
+      EXPECT_EQ(std::count(each[0], each[0] + length(number), number), length(number));
+      ++number;
+    }
+  }
 }
 
 }  // namespace
