@@ -8,6 +8,7 @@
 #include "cpu/kernels/products.h"
 #include "cpu/products.h"
 #include "cpu/runtime/interrupt.h"
+#include "cpu/runtime/isa.h"
 #include "cpu/runtime/scratch.h"
 #include "cpu/runtime/threads.h"
 
@@ -43,11 +44,13 @@ void run_thin(const ArrayView& a_view, const Matrix<T>& b, Write write) {
   constexpr int64_t kPanelElements = 8192, kMinPerThread = 1 << 17;
   const WholeFactor<T> a(b.is_transposed ? Matrix<T>(a_view, false) : Matrix<T>(a_view));
   const int64_t m = a_view.shape[0];
+  const bool is_lone_sum = m * b.columns == 1;
   // The terms of a block are summed apart, which keeps the error of a long sum small.
-  const int64_t block_depth = b.is_transposed ? 16384 : 512;
+  const int64_t block_depth = is_lone_sum ? 1 << 17 : b.is_transposed ? 16384 : 512;
   int64_t width = std::min(b.columns, std::max<int64_t>(kPanelElements / m / kStep * kStep, 1024));
   int64_t depth = std::min(b.rows, block_depth);
   if (!b.is_plain() && b.is_transposed) {
+    static_assert(kPanelElements / 4 % kDottedTerms == 0, "the bits would depend on the layout");
     depth = std::min<int64_t>(depth, kPanelElements / 4);
     width = std::min(width, kPanelElements / depth / 4 * 4);
   } else if (!b.is_plain()) {
@@ -55,6 +58,7 @@ void run_thin(const ArrayView& a_view, const Matrix<T>& b, Write write) {
     depth = std::min(depth, kPanelElements / width / kCombinedRows * kCombinedRows);
   }
 
+  const auto dot_vectors = selected_kernels().products.of<T>().dot_vectors;
   const int64_t steps = ceil_div(b.columns, kStep);
   const int parts = int(std::min<int64_t>(part_count(b.rows * b.columns, kMinPerThread), steps));
   const Scratch<T> panels(b.is_plain() ? 0 : parts, depth * width), sums(2 * parts, m * width);
@@ -68,8 +72,14 @@ void run_thin(const ArrayView& a_view, const Matrix<T>& b, Write write) {
         const Slice block = all_terms.piece(i, block_depth);
         for (int64_t j = 0; j < block.pieces(depth); ++j) {
           const Slice terms = block.piece(j, depth);
-          multiply_thin(m, columns.count, terms.count, a.from(0, terms.first),
-                        b.read(terms, columns, panels[part]), i ? partial : total, j > 0, 0);
+          const Factor<T> left = a.from(0, terms.first),
+                          right = b.read(terms, columns, panels[part]);
+          T* const sum = i ? partial : total;
+          if (is_lone_sum) {
+            *sum = dot_vectors(left.data, right.data, terms.count, j ? *sum : 0);
+          } else {
+            multiply_thin(m, columns.count, terms.count, left, right, sum, j > 0, 0);
+          }
         }
         if (i == 0) continue;
 #pragma omp simd
@@ -117,13 +127,18 @@ void run(const MatmulCall& call) {
   require(found || !call.accumulates, "a sum of products must be packed");
   const Scratch<T> unrounded(found ? 0 : 1, m * n);
   T* const c = found ? found : unrounded[0];
+  // Short rows have few whole cache lines to stream.
+  const bool is_mostly_stores = has_short_sums(n, k) && k <= kFewTerms;
+  const bool streams = is_mostly_stores && n >= 1024 && found && !call.accumulates &&
+                       should_stream(m * n, 1, kTypeOf<T>);
 
   int64_t rows = m, columns = n;
   const auto tiles = [&] { return ceil_div(m, rows) * ceil_div(n, columns); };
   while (tiles() < kMaxTiles && std::max(rows, columns) >= 2 * kShortestSide &&
          double(rows) * columns * k >= 2 * kMinWork) {
-    int64_t& longer = rows >= columns ? rows : columns;
-    longer = round_up(ceil_div(longer, 2), 16);
+    const bool cuts_rows = rows >= (is_mostly_stores ? 2 * kShortestSide : columns);
+    int64_t& side = cuts_rows ? rows : columns;
+    side = round_up(ceil_div(side, 2), 16);
   }
   const int parts = part_count(tiles(), 1);
   check_room_for_blas(parts);
@@ -132,8 +147,10 @@ void run(const MatmulCall& call) {
       const int64_t across = ceil_div(n, columns);
       const int64_t row = tile / across * rows, column = tile % across * columns;
       const int64_t height = std::min(rows, m - row), width = std::min(columns, n - column);
-      multiply(height, width, k, a.from(row, 0), b.from(0, column), c + row * n + column,
-               call.accumulates, n);
+      T* const corner = c + row * n + column;
+      streams ? stream_product(height, width, k, a.from(row, 0), b.from(0, column), corner, n)
+              : multiply(height, width, k, a.from(row, 0), b.from(0, column), corner,
+                         call.accumulates, n);
       for (int64_t i = row; i < row + height && !found; ++i) {
         out.write(i * n + column, width, c + i * n + column);
       }

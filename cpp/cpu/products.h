@@ -17,6 +17,11 @@ template <class T>
 void multiply_thin(int64_t m, int64_t n, int64_t k, Factor<T> a, Factor<T> b, T* c, bool add,
                    int64_t c_pitch);
 
+/// c = a b past the caches, with the bits of multiply_thin(). Only where has_short_sums().
+template <class T>
+void stream_product(int64_t m, int64_t n, int64_t k, Factor<T> a, Factor<T> b, T* c,
+                    int64_t c_pitch);
+
 /// c = a b, or c += a b, for a c of m rows and n columns. All lengths are below 2^31.
 template <class T>
 void multiply(int64_t m, int64_t n, int64_t k, Factor<T> a, Factor<T> b, T* c, bool add,

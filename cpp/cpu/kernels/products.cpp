@@ -1,5 +1,6 @@
 #include "cpu/kernels/products.h"
 
+#include "cpu/sizes.h"
 #include "simd/lanes.h"
 
 namespace nonlin::NL_ISA {
@@ -42,7 +43,11 @@ NL_INLINE void accumulate(ThinProduct<T> p, std::integer_sequence<int, kRow...>)
       V row = at.load(b);
       ((sums[kRow] = fma(row, a[kRow * p.a_pitch], sums[kRow])), ...);
     }
-    const auto store = [&](T* c, V sum) NL_LAMBDA { at.store(c, p.add ? at.load(c) + sum : sum); };
+    const auto store = [&](T* c, V sum) NL_LAMBDA {
+      // The hardware gets less far ahead of stores than of loads.
+      if (sizeof...(kRow) == 1 && !p.add) at.prefetch(c + 2048 / sizeof(T));
+      at.store(c, p.add ? at.load(c) + sum : sum);
+    };
     (store(p.c + kRow * p.c_pitch, sums[kRow]), ...);
   });
 }
@@ -93,8 +98,7 @@ NL_INLINE void combine_short(ThinProduct<T> p, std::integer_sequence<int, kRow..
 template <class T>
 void combine_rows(const ThinProduct<T>& all) {
   if (all.n < cpu::kShortRow) return combine_short(all, std::make_integer_sequence<int, 4>());
-  // With one or two terms the time is the stores', which are fastest one row after another.
-  const int64_t rows = all.k <= 2 ? 1 : kRowsOfC<T>;
+  const int64_t rows = all.k <= cpu::kFewTerms ? 1 : kRowsOfC<T>;
   for (int64_t first = 0; first < all.k; first += kCombinedRows) {
     for (int64_t row = 0; row < all.m; row += rows) {
       combine_few<T>({least(all.m - row, rows), all.n, all.k - first,
@@ -105,9 +109,28 @@ void combine_rows(const ThinProduct<T>& all) {
   }
 }
 
+template <class T>
+void stream_rows(const ThinProduct<T>& given) {
+  const ThinProduct<T> p = given;
+  for (int64_t row = 0; row < p.m; ++row) {
+    const T* a = p.a + row * p.a_pitch;
+    T* c = p.c + row * p.c_pitch;
+    // Only whole cache lines are streamed, since one that is written both ways is very slow.
+    const int64_t head = least(-uintptr_t(c) % cpu::kCacheLine / sizeof(T), p.n);
+    combine_few<T>({1, head, p.k, a, 0, p.a_step, p.b, p.b_pitch, c, 0, false});
+    for_each_place<Vec<T>>(p.n - head, [&](auto at) NL_LAMBDA {
+      typename decltype(at)::Vector sum = 0;
+      for (int64_t i = 0; i < p.k; ++i)
+        sum = fma(at.load(p.b + i * p.b_pitch + head), a[i * p.a_step], sum);
+      at.is_ragged ? at.store(c + head, sum) : sum.stream(c + head + at.offset);
+    });
+  }
+}
+
 /// Each register takes one row of b, so that their reductions overlap. There may be fewer rows.
+/// Their results go `c_step` apart.
 template <class V, class T, int... kRow>
-NL_INLINE void dot(ThinProduct<T> p, std::integer_sequence<int, kRow...>) {
+NL_INLINE void dot(ThinProduct<T> p, int64_t c_step, std::integer_sequence<int, kRow...>) {
   using R = Register<T>;
   V sums[] = {(void(kRow), V(0))...};
   // A long row is its own next one. Far past the end, a fetch would cost a walk of the page tables.
@@ -134,7 +157,11 @@ NL_INLINE void dot(ThinProduct<T> p, std::integer_sequence<int, kRow...>) {
   const auto store = [&](T* c, V sum) NL_LAMBDA {
     auto all = Vec<T>::generate([&](int j) NL_LAMBDA { return R::of(sum.r[j % V::registers]); });
     R totals = across_lanes_of_each(all, kAdd);
-    store_first(c, p.n, p.add ? load_first<R>(c, p.n, 0) + totals : totals);
+    if (c_step == 1) return store_first(c, p.n, p.add ? load_first<R>(c, p.n, 0) + totals : totals);
+#pragma GCC unroll 4
+    for (int j = 0; j < V::registers; ++j, c += c_step) {
+      *c = p.add ? *c + totals.r[0][j] : totals.r[0][j];
+    }
   };
   (store(p.c + kRow * p.c_pitch, sums[kRow]), ...);
 }
@@ -143,61 +170,65 @@ template <class T>
 [[maybe_unused]] constexpr int kDottedRows = 2 * kRegisterSets<T>;
 
 template <class T, int kRows = kDottedRows<T>>
-NL_INLINE void dot_few(ThinProduct<T> p) {
+NL_INLINE void dot_few(ThinProduct<T> p, int64_t c_step) {
   if constexpr (kRows > 1) {
-    if (p.m < kRows) return dot_few<T, kRows - 1>(p);
+    if (p.m < kRows) return dot_few<T, kRows - 1>(p, c_step);
   }
   constexpr auto kAll = std::make_integer_sequence<int, kRows>();
-  p.n == 1 ? dot<Register<T>>(p, kAll) : dot<Vec<T>>(p, kAll);
+  p.n == 1 ? dot<Register<T>>(p, 1, kAll) : dot<Vec<T>>(p, c_step, kAll);
 }
 
 /// Keeps the rows of b in the first-level cache, and each lane's sum short.
 template <class T>
 [[maybe_unused]] constexpr int64_t kPiece = 4096 / sizeof(T);
 
-/// One sum would wait for each of its additions, so each register takes a piece of it. Returns the
-/// terms that are left.
 template <class T>
-NL_INLINE ThinProduct<T> dot_pieces(ThinProduct<T> p) {
+T dot_vectors(const T* a, const T* b, int64_t count, T total) {
   using V = Vec<T>;
-  constexpr int64_t kTerms = V::registers * kPiece<T>;
-  for (; p.k >= kTerms; p.k -= kTerms, p.a += kTerms, p.b += kTerms, p.add = true) {
+  for (int64_t first = 0; first < count; first += cpu::kDottedTerms) {
     V sums = 0;
-    for (int64_t at = 0; at < kPiece<T>; at += V::width) {
-      const auto load = [&](const T* run) NL_LAMBDA {
-        return V::generate([&](int i)
-                               NL_LAMBDA { return Register<T>::load(run + i * kPiece<T> + at); });
-      };
-      sums = fma(load(p.b), load(p.a), sums);
-    }
-    Register<T> totals = across_lanes_of_each(sums, kAdd);
-    for (int i = 0; i < V::registers; ++i)
-      *p.c = p.add || i ? *p.c + totals.r[0][i] : totals.r[0][i];
+    const int64_t end = least(first + cpu::kDottedTerms, count);
+    int64_t at = first;
+    for (; at + V::size <= end; at += V::size) sums = fma(V::load(a + at), V::load(b + at), sums);
+    const Place<V, true> rest{at, end - at};
+    if (at < end) sums = fma(rest.load(a), rest.load(b), sums);
+    total += across_lanes(across_registers(sums, kAdd), kAdd).r[0][0];
   }
-  return p;
+  return total;
+}
+
+/// For so many columns of c, from `column` on and `step` apart.
+template <class T>
+NL_INLINE void dot_columns(ThinProduct<T> all, int64_t column, int64_t count, int64_t step) {
+  for (int64_t first = 0; first < all.k; first += kPiece<T>) {
+    for (int64_t row = 0; row < all.m; row += kDottedRows<T>) {
+      dot_few<T>(
+          {all.m - row, count, least(all.k - first, kPiece<T>), all.a + row * all.a_pitch + first,
+           all.a_pitch, 1, all.b + column * all.b_pitch + first, step * all.b_pitch,
+           all.c + row * all.c_pitch + column, all.c_pitch, all.add || first > 0},
+          step);
+    }
+  }
 }
 
 template <class T>
-void dot_rows(const ThinProduct<T>& given) {
-  const ThinProduct<T> all = given.m * given.n == 1 ? dot_pieces(given) : given;
-  for (int64_t column = 0; column < all.n; column += Vec<T>::registers) {
-    for (int64_t first = 0; first < all.k; first += kPiece<T>) {
-      for (int64_t row = 0; row < all.m; row += kDottedRows<T>) {
-        dot_few<T>({all.m - row, least(all.n - column, Vec<T>::registers),
-                    least(all.k - first, kPiece<T>), all.a + row * all.a_pitch + first, all.a_pitch,
-                    1, all.b + column * all.b_pitch + first, all.b_pitch,
-                    all.c + row * all.c_pitch + column, all.c_pitch, all.add || first > 0});
-      }
-    }
+void dot_rows(const ThinProduct<T>& all) {
+  constexpr int kTogether = Vec<T>::registers;
+  // Where dot() does not fetch ahead, each register goes through its own part of b from end to end,
+  // which the hardware can follow. Short rows would not pay for the scattered results.
+  const int64_t part = kRegisterSets<T> == 1 && all.k * sizeof(T) >= 512 ? all.n / kTogether : 0;
+  for (int64_t column = 0; column < part; ++column) dot_columns(all, column, kTogether, part);
+  for (int64_t column = kTogether * part; column < all.n; column += kTogether) {
+    dot_columns(all, column, least(all.n - column, kTogether), 1);
   }
 }
 
 template <class T>
 constexpr cpu::ProductKernels<T> kernels() {
   if constexpr (kRegisterSets<T> > 0) {
-    return {combine_rows<T>, dot_rows<T>};
+    return {combine_rows<T>, stream_rows<T>, dot_rows<T>, dot_vectors<T>};
   } else {
-    return {nullptr, nullptr};
+    return {};
   }
 }
 

@@ -24,16 +24,26 @@ struct ThinProduct {
 /// combine_rows() adds up so many terms at a time, and then adds their sum to c.
 inline constexpr int kCombinedRows = 8;
 
+/// With no more terms the time is the stores', which are fastest one row after another.
+inline constexpr int kFewTerms = 2;
+
+/// dot_vectors() adds up so many terms at a time, and then adds their sum to the total.
+inline constexpr int kDottedTerms = 2048;
+
 /// A row below this length leaves much of a register empty.
 inline constexpr int kShortRow = 16;
 
-/// An element's bits do not depend on m or n. Both are null where BLAS is left to do the work.
+/// An element's bits do not depend on m or n. All are null where BLAS is left to do the work.
 template <class T>
 struct ProductKernels {
   /// For a b that is stored as (k, n).
   void (*combine_rows)(const ThinProduct<T>&);
+  /// The same past the caches, for at most kCombinedRows terms and no `add`. A fence must follow.
+  void (*stream_rows)(const ThinProduct<T>&);
   /// For a b that is stored as (n, k), and an a_step of 1.
   void (*dot_rows)(const ThinProduct<T>&);
+  /// For a lone sum, which has no others to overlap with. Its bits are not those of dot_rows().
+  T (*dot_vectors)(const T* a, const T* b, int64_t count, T total);
 };
 
 }  // namespace nonlin::cpu
