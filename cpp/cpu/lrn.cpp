@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <memory>
+#include <tuple>
 
 #include "cpu/access/elements.h"
 #include "cpu/backend.h"
@@ -25,6 +26,9 @@ int64_t span(Reach reach) { return reach.before + reach.after; }
 struct Planes {
   int64_t count, lines, places;
   Window window;
+  /// Unless it is 0, the array has rows of this length, too short to be lines. A tile is then the
+  /// transpose of some of them, with a line for each entry along the window's axis.
+  int64_t short_row = 0;
 
   explicit Planes(const LrnCall& call) : window{{0, 0}, {0, 0}, 1} {
     const ArrayView& x = call.x;
@@ -38,6 +42,11 @@ struct Planes {
     if (call.window_rank == 2) {
       count = outer, lines = first, places = last * inner;
       window = {reach(first), reach(last), inner};
+    } else if (span(reach(first)) == 0) {
+      count = lines = 1, places = x.size();
+    } else if (first * inner < kShortestLine) {
+      count = 1, lines = first, places = outer * inner, short_row = first * inner;
+      window.across_lines = reach(first);
     } else if (inner >= kShortestLine) {
       count = outer, lines = first, places = inner;
       window.across_lines = reach(first);
@@ -47,6 +56,19 @@ struct Planes {
       window.step = inner;
     }
   }
+
+  /// The most lines and places of a tile.
+  std::pair<int64_t, int64_t> tile_shape() const {
+    if (short_row) {
+      return {lines,
+              std::min(places, kTileElements / short_row / kStep * kStep * (short_row / lines))};
+    }
+    const int64_t tile_places = even_piece(places, std::max(kTilePlaces, 8 * place_margin()));
+    const int64_t budget = line_margin() ? kTileElementsWithMargins : kTileElements;
+    return {even_piece(lines, std::max(budget / tile_places, 4 * line_margin())), tile_places};
+  }
+  int64_t line_margin() const { return span(window.across_lines); }
+  int64_t place_margin() const { return span(window.along_line) * window.step; }
 
   /// The elements in these windows around a region's elements.
   Region grown(Region region, Window taps) const {
@@ -59,7 +81,7 @@ struct Planes {
   }
 };
 
-/// Moves regions between an array and the kernels.
+/// Moves regions between an array and the kernels. Short rows may pass through `spare`.
 template <class T>
 class Patches {
  public:
@@ -67,15 +89,21 @@ class Patches {
 
   /// Where the region lies, or else `buffer`.
   Patch<T> locate(int64_t plane, Region region, T* buffer) const {
+    const Patch<T> packed{buffer, region.places.end - region.places.begin, region};
+    if (planes_.short_row) return packed;
     const int64_t first = index(plane, region.lines.begin, region.places.begin);
     const int64_t end = index(plane, region.lines.end - 1, region.places.end);
     if (T* found = elements_.find<T>(first, end - first)) return {found, planes_.places, region};
-    return {buffer, region.places.end - region.places.begin, region};
+    return packed;
   }
 
-  Patch<const T> read(int64_t plane, Region region, T* buffer) const {
+  Patch<const T> read(int64_t plane, Region region, T* buffer, T* spare) const {
     const Patch<T> patch = locate(plane, region, buffer);
-    if (patch.data == buffer) {
+    if (const int64_t length = planes_.short_row) {
+      const auto [first, count] = short_rows_of(patch);
+      const int64_t rows = count / length;
+      transposer().to_columns(elements_.read(first, count, spare), rows, length, buffer, rows);
+    } else if (patch.data == buffer) {
       for_each_run(plane, patch, [&](int64_t first, int64_t count, T* run) {
         elements_.copy_to(run, first, count);
       });
@@ -83,12 +111,25 @@ class Patches {
     return {patch.data, patch.stride, region};
   }
 
-  void write(int64_t plane, const Patch<T>& patch) const {
+  void write(int64_t plane, const Patch<T>& patch, T* spare) const {
+    if (const int64_t length = planes_.short_row) {
+      const auto [first, count] = short_rows_of(patch);
+      T* const found = elements_.find<T>(first, count);
+      T* const packed = found ? found : spare;
+      transposer().to_rows(packed, count / length, length, patch.data, count / length);
+      return elements_.write(first, count, packed);
+    }
     for_each_run(plane, patch,
                  [&](int64_t first, int64_t count, T* run) { elements_.write(first, count, run); });
   }
 
  private:
+  static const TransposeKernels<T>& transposer() { return selected_kernels().transpose.of<T>(); }
+
+  Slice short_rows_of(const Patch<T>& patch) const {
+    return {patch.region.places.begin * planes_.lines, patch.stride * planes_.lines};
+  }
+
   int64_t index(int64_t plane, int64_t line, int64_t place) const {
     return (plane * planes_.lines + line) * planes_.places + place;
   }
@@ -145,12 +186,9 @@ void mend(const LrnCall& call, const LrnTile<T>& tile) {
 template <class T>
 void run(const LrnCall& call) {
   const Planes planes(call);
-  const int64_t line_margin = span(planes.window.across_lines);
-  const int64_t place_margin = span(planes.window.along_line) * planes.window.step;
-  const int64_t tile_places = even_piece(planes.places, std::max(kTilePlaces, 8 * place_margin));
-  const int64_t budget = line_margin ? kTileElementsWithMargins : kTileElements;
-  const int64_t tile_lines =
-      even_piece(planes.lines, std::max(budget / tile_places, 4 * line_margin));
+  const int64_t line_margin = planes.line_margin(), place_margin = planes.place_margin();
+  int64_t tile_lines, tile_places;
+  std::tie(tile_lines, tile_places) = planes.tile_shape();
   const int64_t across = ceil_div(planes.places, tile_places),
                 down = ceil_div(planes.lines, tile_lines);
   const int64_t tiles = planes.count * down * across;
@@ -175,11 +213,11 @@ void run(const LrnCall& call) {
       const Region region = {{line, std::min(line + tile_lines, planes.lines)},
                              {place, std::min(place + tile_places, planes.places)}};
       const Region based = call.dy ? planes.grown(region, planes.window.mirrored()) : region;
-      tile.x = x.read(plane, planes.grown(based, planes.window), buffer(kX));
-      if (call.dy) tile.dy = dy.read(plane, based, buffer(kDy));
+      tile.x = x.read(plane, planes.grown(based, planes.window), buffer(kX), buffer(0));
+      if (call.dy) tile.dy = dy.read(plane, based, buffer(kDy), buffer(0));
       tile.out = out.locate(plane, region, buffer(kOut));
       if (!(call.dy ? kernels.backward : kernels.forward)(tile)) mend(call, tile);
-      if (tile.out.data == buffer(kOut)) out.write(plane, tile.out);
+      if (tile.out.data == buffer(kOut)) out.write(plane, tile.out, buffer(0));
     }
   });
 }

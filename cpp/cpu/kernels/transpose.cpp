@@ -48,37 +48,66 @@ struct Block {
   }
 };
 
-template <class T, int kLength = cpu::kLongestTransposedRow>
+/// Calls visit(the length as a constant, or 0 if it is longer than any).
+template <int kLength = cpu::kLongestTransposedRow>
+NL_INLINE void with_length(int64_t length, auto visit) {
+  if (length == kLength) return visit(std::integral_constant<int, kLength>());
+  if constexpr (kLength > 2) return with_length<kLength - 1>(length, visit);
+  visit(std::integral_constant<int, 0>());
+}
+
+template <class T>
 void to_columns(const T* packed, int64_t rows, int64_t length, T* columns, int64_t stride) {
   using R = Register<T>;
-  if constexpr (kLength > 2) {
-    if (length < kLength) return to_columns<T, kLength - 1>(packed, rows, length, columns, stride);
-  }
-  int64_t row = 0;
-  for (; row + R::width <= rows; row += R::width) {
-    Block<T, R::width, kLength>::transpose(
-        [&](int i) NL_LAMBDA { return R::load(packed + row * kLength + i * R::width); },
-        [&](int i, R column) NL_LAMBDA { column.store(columns + i * stride + row); });
-  }
-  for (; row < rows; ++row) {
-    for (int i = 0; i < kLength; ++i) columns[i * stride + row] = packed[row * kLength + i];
+  if (length == 1) return void(memcpy(columns, packed, rows * sizeof(T)));
+  const int64_t whole = rows / R::width * R::width;
+  with_length(length, [&](auto known) NL_LAMBDA {
+    for (int64_t row = 0; row < whole; row += R::width) {
+      if constexpr (known.value > 0) {
+        Block<T, R::width, known.value>::transpose(
+            [&](int i) NL_LAMBDA { return R::load(packed + row * known.value + i * R::width); },
+            [&](int i, R column) NL_LAMBDA { column.store(columns + i * stride + row); });
+      } else {
+        for_each_place<R>(length, [&](auto at) NL_LAMBDA {
+          Block<T, R::width, R::width>::transpose(
+              [&](int i) NL_LAMBDA { return at.load(packed + (row + i) * length); },
+              [&](int i, R column) NL_LAMBDA {
+                if (i < at.count) column.store(columns + (at.offset + i) * stride + row);
+              });
+        });
+      }
+    }
+  });
+  for (int64_t row = whole; row < rows; ++row) {
+    for (int64_t i = 0; i < length; ++i) columns[i * stride + row] = packed[row * length + i];
   }
 }
 
-template <class T, int kLength = cpu::kLongestTransposedRow>
+template <class T>
 void to_rows(T* packed, int64_t rows, int64_t length, const T* columns, int64_t stride) {
   using R = Register<T>;
-  if constexpr (kLength > 2) {
-    if (length < kLength) return to_rows<T, kLength - 1>(packed, rows, length, columns, stride);
-  }
-  int64_t row = 0;
-  for (; row + R::width <= rows; row += R::width) {
-    Block<T, kLength, R::width>::transpose(
-        [&](int i) NL_LAMBDA { return R::load(columns + i * stride + row); },
-        [&](int i, R part) NL_LAMBDA { part.store(packed + row * kLength + i * R::width); });
-  }
-  for (; row < rows; ++row) {
-    for (int i = 0; i < kLength; ++i) packed[row * kLength + i] = columns[i * stride + row];
+  if (length == 1) return void(memcpy(packed, columns, rows * sizeof(T)));
+  const int64_t whole = rows / R::width * R::width;
+  with_length(length, [&](auto known) NL_LAMBDA {
+    for (int64_t row = 0; row < whole; row += R::width) {
+      if constexpr (known.value > 0) {
+        Block<T, known.value, R::width>::transpose(
+            [&](int i) NL_LAMBDA { return R::load(columns + i * stride + row); },
+            [&](int i, R part)
+                NL_LAMBDA { part.store(packed + row * known.value + i * R::width); });
+      } else {
+        for_each_place<R>(length, [&](auto at) NL_LAMBDA {
+          Block<T, R::width, R::width>::transpose(
+              [&](int i) NL_LAMBDA {
+                return i < at.count ? R::load(columns + (at.offset + i) * stride + row) : R(0);
+              },
+              [&](int i, R part) NL_LAMBDA { at.store(packed + (row + i) * length, part); });
+        });
+      }
+    }
+  });
+  for (int64_t row = whole; row < rows; ++row) {
+    for (int64_t i = 0; i < length; ++i) packed[row * length + i] = columns[i * stride + row];
   }
 }
 

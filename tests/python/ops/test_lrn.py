@@ -70,6 +70,9 @@ def test_random_shapes_windows_and_layouts(dtype):
         ((2, 70, 2500), {}),
         ((30, 2500, 3), {"pad_before": 0}),
         ((900, 96), {}),
+        ((20_001, 2), {}),
+        ((2001, 7, 3), {"pad_before": 1}),
+        ((40_001, 1), {}),
         ((1, 2, 90, 1300), {"mode": "within", "pad_before": 3}),
         ((1, 50, 60, 70), {"mode": "within", "axis": 3}),
     ],
@@ -80,6 +83,24 @@ def test_many_tiles_on_any_number_of_threads(shape, options):
     assert_same_on_any_threads(
         lambda: (nl.lrn(x, alpha=1, **options), nl.lrn.backward(dy, x, alpha=1, **options))
     )
+
+
+@every_type
+@pytest.mark.usefixtures("kernels")
+def test_few_channels_that_are_innermost(dtype):
+    for channels, inner in (*((count, 1) for count in (*range(1, 10), 16, 31, 32)), (3, 2), (5, 6)):
+        shape = 4500 // (channels * inner), channels, inner
+        x, dy = normal(shape, dtype), normal(shape, dtype, 1)
+        assert_matches_reference(x, dy, 4, 1.125, 0.75, 2)
+
+
+def test_squares_out_of_range_in_few_channels():
+    x, dy = normal((700, 3, 2)), normal((700, 3, 2), seed=1)
+    x[::7, 1, 0] *= 1e25
+    wide = x.astype(np.float64)
+    np.testing.assert_allclose(nl.lrn(x, 3, 1), references.lrn(wide, 3, 1, 0.75, 1), 1e-5)
+    expected = references.lrn(wide, 3, 1, 0.75, 1, dy=dy.astype(np.float64))
+    np.testing.assert_allclose(nl.lrn.backward(dy, x, 3, 1), expected, 1e-5, 1e-6)
 
 
 @every_window
