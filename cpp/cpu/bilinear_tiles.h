@@ -77,17 +77,13 @@ class BilinearTiles {
             const Slice rows = all_rows.piece(index / across, tile_rows());
             const Slice outputs = all_outputs.piece(index % across, tile_outputs());
             T* values = buffers_[part] + values_at();
+            const T* bias =
+                bias_ ? bias_->read(outputs.first, outputs.count, buffers_[part] + bias_at())
+                      : nullptr;
             if (uses_panels()) {
-              by_panels(part, rows, outputs, index == begin || outputs.first == 0, values);
+              by_panels(part, rows, outputs, index == begin || outputs.first == 0, bias, values);
             } else {
-              by_blas(part, rows, outputs, values);
-            }
-            if (bias_) {
-              const T* bias = bias_->read(outputs.first, outputs.count, buffers_[part] + bias_at());
-              for (T* row = values; row < values + rows.count * outputs.count;
-                   row += outputs.count) {
-                for (int64_t i = 0; i < outputs.count; ++i) row[i] += bias[i];
-              }
+              by_blas(part, rows, outputs, bias, values);
             }
             finish(rows, outputs, values);
           }
@@ -100,9 +96,6 @@ class BilinearTiles {
   static constexpr int64_t kMaxElements = 1 << 20;
   static constexpr int64_t kMinWork = 1 << 19, kMinTiles = 4;
   static constexpr int64_t kScratchBytes = 16 << 20;
-
-  /// Fewer rows would leave the registers idle, and longer ones would not stay in the cache.
-  static constexpr int64_t kMinPanelRows = 128 / sizeof(T), kLongestPanel = 1024;
 
   struct TileShape {
     int64_t rows, outputs;
@@ -127,29 +120,51 @@ class BilinearTiles {
     return is_even && fits && k * m > 0 && weight_.find<T>(0, n) ? pitch : 0;
   }
 
+  /// Fewer rows would leave the registers idle.
   bool uses_panels() const {
-    return kernels.multiply_panels && batch >= kMinPanelRows && std::min(m, n) > 0 &&
-           std::max(m, n) <= kLongestPanel;
+    return kernels.multiply_panel && 2 * batch >= kernels.panel_rows && std::min(m, n) > 0 &&
+           std::max(m, n) <= kernels.longest_panel;
   }
 
-  void by_blas(int part, Slice rows, Slice outputs, T* values) const {
+  void by_blas(int part, Slice rows, Slice outputs, const T* bias, T* values) const {
     const BilinearTile<T> tile{rows.count, outputs.count, m, products(part), x1(part, rows),
                                values,     outputs.count};
     multiply_x2(tile, x2(part, rows), weight(part, outputs));
     kernels.contract(tile);
+    for (int64_t row = 0; bias && row < rows.count; ++row, values += outputs.count) {
+      for (int64_t i = 0; i < outputs.count; ++i) values[i] += bias[i];
+    }
+  }
+
+  static const TransposeKernels<T>& transposer() { return selected_kernels().transpose.of<T>(); }
+
+  void to_panels(const T* x, int64_t rows, int64_t length, T* panels) const {
+    const int64_t step = kernels.panel_rows;
+    const auto to_columns = transposer().to_columns;
+    for (; rows > 0; rows -= step, x += step * length, panels += step * length) {
+      if (rows < step) std::fill_n(panels, step * length, 0);
+      to_columns(x, std::min(rows, step), length, panels, step);
+    }
   }
 
   /// The panels lie in the room for the products, from one tile to the next.
-  void by_panels(int part, Slice rows, Slice outputs, bool has_new_rows, T* values) const {
+  void by_panels(int part, Slice rows, Slice outputs, bool has_new_rows, const T* bias,
+                 T* values) const {
     T* x1_panels = products(part);
     T* x2_panels = x1_panels + round_up(rows.count, kStep) * m;
+    T* columns = x2_panels + round_up(rows.count, kStep) * n;
     if (has_new_rows) {
-      kernels.to_panels(x1(part, rows), rows.count, m, x1_panels);
-      kernels.to_panels(x2(part, rows), rows.count, n, x2_panels);
+      to_panels(x1(part, rows), rows.count, m, x1_panels);
+      to_panels(x2(part, rows), rows.count, n, x2_panels);
     }
     const Factor<T> matrix = weight(part, outputs);
-    kernels.multiply_panels(
-        {rows.count, outputs.count, m, n, x1_panels, x2_panels, matrix.data, matrix.pitch, values});
+    const auto to_rows = transposer().to_rows;
+    for (int64_t row = 0; row < rows.count; row += kernels.panel_rows) {
+      const int64_t count = std::min(rows.count - row, kernels.panel_rows);
+      kernels.multiply_panel({count, outputs.count, m, n, x1_panels + row * m, x2_panels + row * n,
+                              matrix.data, matrix.pitch, bias, columns});
+      to_rows(values + row * outputs.count, count, outputs.count, columns, kernels.panel_rows);
+    }
   }
 
   double work(int64_t rows, int64_t outputs) const {
@@ -195,8 +210,9 @@ class BilinearTiles {
     return values_at() + round_up(tile_rows() * tile_outputs(), kStep);
   }
   int64_t products_length() const {
-    return std::max(tile_rows() * tile_outputs() * m,
-                    uses_panels() ? round_up(tile_rows(), kStep) * (m + n) : 0);
+    return std::max(
+        tile_rows() * tile_outputs() * m,
+        uses_panels() ? round_up(tile_rows(), kStep) * (m + n) + kStep * tile_outputs() : 0);
   }
 
   const Elements x1_, x2_, weight_;

@@ -62,89 +62,74 @@ void expand(const BilinearTile<T>& given) {
   }
 }
 
-/// Six rows of the weight times four registers of the batch fill all but eight of 32 registers.
-constexpr int kWeightRows = 6, kPanelRegisters = 4;
+/// Their products take three quarters of the registers, of which AVX-512 has 32 and AVX2 16.
+constexpr int kWeightRows = 6;
 template <class T>
-[[maybe_unused]] constexpr int64_t kPanelRows = Vec<T, kPanelRegisters>::size;
+constexpr int kPanelRegisters = sizeof(Register<T>) / 16;
+template <class T>
+[[maybe_unused]] constexpr int64_t kPanelRows = kPanelRegisters<T> * Register<T>::width;
 
-template <class T>
-void to_panels(const T* x, int64_t rows, int64_t length, T* panels) {
-  using R = Register<T>;
-  for (int64_t row = 0; row < rows; row += R::width) {
-    T* lanes = panels + row / kPanelRows<T> * kPanelRows<T> * length + row % kPanelRows<T>;
-    for_each_place<R>(length, [&](auto at) NL_LAMBDA {
-      R square[R::width];
-#pragma GCC unroll 16
-      for (int i = 0; i < R::width; ++i) {
-        square[i] = row + i < rows ? at.load(x + (row + i) * length) : R(0);
-      }
-      transpose_registers<true>(square, std::make_integer_sequence<int, R::width>());
-#pragma GCC unroll 16
-      for (int i = 0; i < R::width; ++i) {
-        if (i < at.count) square[i].store(lanes + (at.offset + i) * kPanelRows<T>);
-      }
-    });
-  }
-}
+/// So many terms along n, and along m, are summed apart, which keeps the error of a long sum small.
+constexpr int64_t kBlockOfN = 128, kBlockOfM = 32;
 
 /// Takes the weight as one matrix, whose rows are added up m at a time.
 template <class V, class T, int... kRow>
-NL_INLINE void multiply_panel(const cpu::BilinearPanels<T>& panel,
-                              std::integer_sequence<int, kRow...>) {
+NL_INLINE void multiply_in(cpu::BilinearPanel<T> panel, std::integer_sequence<int, kRow...>) {
   const int64_t weight_rows = panel.outputs * panel.m;
   int64_t output = 0, i = 0;
   V sum = 0;
   for (int64_t first = 0; first < weight_rows; first += kWeightRows) {
     const T* const rows[] = {panel.weight + (first + kRow < weight_rows ? first + kRow : first) *
                                                 panel.weight_pitch...};
-    V products[] = {(void(kRow), V(0))...};
-    for (int64_t j = 0; j < panel.n; ++j) {
-      __builtin_prefetch(reinterpret_cast<const void*>(
-          uintptr_t(rows[0]) + (panel.weight_pitch + j) * kWeightRows * sizeof(T)));
-      V x2 = V::load(panel.x2 + j * kPanelRows<T>);
-      ((products[kRow] = fma(x2, rows[kRow][j], products[kRow])), ...);
+    // The sums of the earlier blocks wait in memory, since the registers are full.
+    T earlier[kWeightRows][V::size];
+    V products[kWeightRows];
+    for (int64_t start = 0;; start += kBlockOfN) {
+      const int64_t end = start + kBlockOfN < panel.n ? start + kBlockOfN : panel.n;
+      ((products[kRow] = 0), ...);
+      for (int64_t j = start; j < end; ++j) {
+        __builtin_prefetch(reinterpret_cast<const void*>(
+            uintptr_t(rows[0]) + (panel.weight_pitch + j) * kWeightRows * sizeof(T)));
+        V x2 = V::load(panel.x2 + j * kPanelRows<T>);
+        ((products[kRow] = fma(x2, rows[kRow][j], products[kRow])), ...);
+      }
+      if (start > 0) ((products[kRow] = products[kRow] + V::load(earlier[kRow])), ...);
+      if (end == panel.n) break;
+      (products[kRow].store(earlier[kRow]), ...);
+      asm("" : "+m"(earlier));
     }
     const auto add = [&](V product) NL_LAMBDA {
       if (output == panel.outputs) return;
       sum = fma(product, V::load(panel.x1 + i * kPanelRows<T>), sum);
-      if (++i < panel.m) return;
-      T lanes[V::size];
-      sum.store(lanes);
-      for (int row = 0; row < panel.rows; ++row) {
-        panel.values[row * panel.outputs + output] = lanes[row];
+      if (++i < panel.m && i % kBlockOfM != 0) return;
+      T* const value = panel.values + output * kPanelRows<T>;
+      if (i > kBlockOfM) sum = sum + V::load(value);
+      if (i == panel.m) {
+        if (panel.bias) sum = sum + panel.bias[output];
+        i = 0, ++output;
       }
-      sum = 0, i = 0, ++output;
+      sum.store(value);
+      sum = 0;
     };
     (add(products[kRow]), ...);
   }
 }
 
-template <class T, int kRegisters = kPanelRegisters>
-void multiply_in_fewest_registers(cpu::BilinearPanels<T> panel) {
+template <class T, int kRegisters = kPanelRegisters<T>>
+void multiply_panel(const cpu::BilinearPanel<T>& panel) {
   if constexpr (kRegisters > 1) {
-    if (panel.rows <= Vec<T, kRegisters - 1>::size) {
-      return multiply_in_fewest_registers<T, kRegisters - 1>(panel);
-    }
+    if (panel.rows <= Vec<T, kRegisters - 1>::size) return multiply_panel<T, kRegisters - 1>(panel);
   }
-  multiply_panel<Vec<T, kRegisters>>(panel, std::make_integer_sequence<int, kWeightRows>());
-}
-
-template <class T>
-void multiply_panels(const cpu::BilinearPanels<T>& all) {
-  for (int64_t row = 0; row < all.rows; row += kPanelRows<T>) {
-    const int64_t rows = all.rows - row < kPanelRows<T> ? all.rows - row : kPanelRows<T>;
-    multiply_in_fewest_registers<T>({rows, all.outputs, all.m, all.n, all.x1 + row * all.m,
-                                     all.x2 + row * all.n, all.weight, all.weight_pitch,
-                                     all.values + row * all.outputs});
-  }
+  multiply_in<Vec<T, kRegisters>>(panel, std::make_integer_sequence<int, kWeightRows>());
 }
 
 template <class T>
 constexpr cpu::BilinearKernels<T> kernels() {
-  if constexpr (sizeof(Register<T>) == 64) {
-    return {contract<T>, add_to_dx1<T>, expand<T>, to_panels<T>, multiply_panels<T>};
+  if constexpr (kPanelRegisters<T> >= 2) {
+    return {contract<T>,       add_to_dx1<T>, expand<T>,
+            multiply_panel<T>, kPanelRows<T>, 4096 / kPanelRegisters<T>};
   } else {
-    return {contract<T>, add_to_dx1<T>, expand<T>, nullptr, nullptr};
+    return {contract<T>, add_to_dx1<T>, expand<T>, nullptr, 0, 0};
   }
 }
 

@@ -18,16 +18,18 @@ struct BilinearTile {
   int64_t per_output_stride;
 };
 
-/// The same rows and outputs, with the batch along the lanes of the registers.
+/// A few rows of the batch, which lie along the lanes of the registers.
 template <class T>
-struct BilinearPanels {
+struct BilinearPanel {
   int64_t rows, outputs, m, n;
-  /// From to_panels().
+  /// (m, panel_rows) and (n, panel_rows).
   const T *x1, *x2;
   /// (outputs, m, n), with this many elements from one row of n to the next.
   const T* weight;
   int64_t weight_pitch;
-  /// (rows, outputs).
+  /// It may be null.
+  const T* bias;
+  /// (outputs, panel_rows).
   T* values;
 };
 
@@ -39,11 +41,12 @@ struct BilinearKernels {
   void (*add_to_dx1)(const BilinearTile<T>&, T* dx1);
   /// products = per_output * x1.
   void (*expand)(const BilinearTile<T>&);
-  /// Transposes (rows, length) in groups of rows, which it pads to at most a multiple of kStep.
-  void (*to_panels)(const T* x, int64_t rows, int64_t length, T* panels);
-  /// Both products at once, with the weight read where it lies. For m and n above 0. Null but on
-  /// AVX-512, whose registers it is laid out for.
-  void (*multiply_panels)(const BilinearPanels<T>&);
+  /// Both products at once, with the weight read where it lies. For m and n above 0. Null where
+  /// BLAS is left to do the work.
+  void (*multiply_panel)(const BilinearPanel<T>&);
+  /// The most rows of a panel, which divides kStep. With an m or n above `longest_panel` it would
+  /// not stay in the cache.
+  int64_t panel_rows, longest_panel;
 };
 
 }  // namespace nonlin::cpu

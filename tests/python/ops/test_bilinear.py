@@ -50,6 +50,23 @@ def test_random_shapes_and_layouts(dtype):
         assert_matches_reference(*(random_layout(rng, array) for array in arrays))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.usefixtures("kernels")
+def test_every_remainder_of_a_panel(dtype):
+    """Sums of small integers are exact in any order."""
+    rng = np.random.default_rng(0)
+    batches = ((batch, 3, 4, 5) for batch in (3, 4, 7, 8, 9, 16, 17, 33, 65, 300))
+    lengths = ((35, length, 10 - length, length) for length in range(1, 10))
+    blocks = ((33, m, n, 2) for m, n in ((32, 128), (33, 129), (64, 256), (70, 300)))
+    longest = ((9, m, n, 1) for m, n in ((9, 2048), (2048, 9), (9, 2049)))
+    for batch, m, n, k in (*batches, *lengths, *blocks, *longest, (40, 17, 19, 21)):
+        shapes = (batch, m), (batch, n), (k, m, n), (k,)
+        *factors, bias = (rng.integers(-3, 4, shape).astype(dtype) for shape in shapes)
+        expected = np.einsum("bm,bn,kmn->bk", *factors)
+        np.testing.assert_array_equal(nl.bilinear(*factors), expected)
+        np.testing.assert_array_equal(nl.bilinear(*factors, bias), expected + bias)
+
+
 @every_type
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize(
