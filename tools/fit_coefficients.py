@@ -11,12 +11,12 @@ from minimax import DOUBLE, SINGLE, Problem, Real, fit, fit_ratio, literal, roun
 from mpmath import mp
 
 HEADER = Path(__file__).parents[1] / "cpp/math/coefficients.h"
-RATIO_DEGREE = {SINGLE: 3, DOUBLE: 9}
 MILLS_PIVOT = {SINGLE: 3, DOUBLE: 4}
 #: In powers of s itself, double's long polynomial has large terms that cancel as s nears 1.
 MILLS_CENTRE = {SINGLE: 0, DOUBLE: 0.5}
 NORMAL_LIMIT = {SINGLE: 15, DOUBLE: 39}
 ERF_LIMIT = {SINGLE: 4, DOUBLE: 6}
+TANH_LIMIT = {SINGLE: 9, DOUBLE: 20}
 
 
 def odd_series(
@@ -77,13 +77,30 @@ def atan_remainder(_: int) -> Problem:
     return odd_series(mp.atan, mp.mpf(1), 0.4)
 
 
-def tanh_remainder(_: int) -> Problem:
-    """(x - tanh(x)) / x^3 in z = x^2, for |x| <= 1."""
+def tanh_fraction(bits: int) -> Problem:
+    """1 / (5 + z / (7 + ...)), the rest of tanh(x) = x / (1 + z / (3 + z / (5 + ...)))."""
 
     def target(z: Real) -> Real:
-        return (mp.sqrt(z) - mp.tanh(mp.sqrt(z))) / z**1.5
+        if z == 0:
+            return mp.one / 5
+        return (1 / (mp.sqrt(z) / mp.tanh(mp.sqrt(z)) - 1)) - 3 / z
 
-    return Problem(0, 1, target, lambda z: 1 / target(z), 0.7)
+    return Problem(0, TANH_LIMIT[bits] ** 2, target, lambda z: z / (3 + z + z * target(z)), 0.3)
+
+
+def squared_sinh_remainder(bits: int) -> Problem:
+    """(sinh(x)^2 - z) / z^2 in z = x^2, as exactly as tanh(x)^2 needs it."""
+
+    def squared(z: Real) -> Real:
+        return mp.sinh(mp.sqrt(z)) ** 2
+
+    return Problem(
+        0,
+        TANH_LIMIT[bits] ** 2,
+        lambda z: (squared(z) - z) / z**2,
+        lambda z: z**2 / squared(z) / (1 + squared(z)),
+        1,
+    )
 
 
 def mills_remainder(bits: int) -> Problem:
@@ -123,15 +140,21 @@ def half_erfcx(bits: int) -> Problem:
     return Problem(0, NORMAL_LIMIT[bits], target, weight, 1)
 
 
-def erfc_decay_remainder(bits: int) -> Problem:
-    """(-log(erfc(a)) - 2 a / sqrt(pi)) / a^2, for a up to where erf(a) rounds to 1."""
-    peak = rounded(2 / mp.sqrt(mp.pi), bits)
+def erf_tangent_remainder(bits: int) -> Problem:
+    """u / x - 1 in z = x^2, for the u that makes erf(x) = u / sqrt(1 + u^2)."""
+
+    def cosine_squared(z: Real) -> Real:
+        return 1 - mp.erf(mp.sqrt(z)) ** 2
+
+    def ratio(z: Real) -> Real:
+        return mp.erf(mp.sqrt(z)) / mp.sqrt(z * cosine_squared(z))
+
     return Problem(
         0,
-        ERF_LIMIT[bits],
-        lambda a: (-mp.log(mp.erfc(a)) - peak * a) / a**2,
-        lambda a: a**2 * mp.erfc(a) / mp.erf(a),
-        0.9,
+        ERF_LIMIT[bits] ** 2,
+        lambda z: ratio(z) - 1,
+        lambda z: cosine_squared(z) / ratio(z),
+        0.5,
     )
 
 
@@ -143,10 +166,12 @@ POLYNOMIALS = (
     sin_remainder,
     asin_remainder,
     atan_remainder,
-    tanh_remainder,
+    squared_sinh_remainder,
     mills_remainder,
-    erfc_decay_remainder,
+    erf_tangent_remainder,
 )
+#: With the degrees of their numerators.
+RATIOS = {half_erfcx: {SINGLE: 3, DOUBLE: 9}, tanh_fraction: {SINGLE: 3, DOUBLE: 8}}
 
 
 def function_source(name: str, single: list[Real], double: list[Real]) -> str:
@@ -171,7 +196,8 @@ def polynomial_source(make_problem: Callable[[int], Problem]) -> str:
 
 
 def ratio_source(make_problem: Callable[[int], Problem]) -> str:
-    fits = (fit_ratio(make_problem(bits), bits, degree) for bits, degree in RATIO_DEGREE.items())
+    degrees = RATIOS[make_problem].items()
+    fits = (fit_ratio(make_problem(bits), bits, degree) for bits, degree in degrees)
     tops, bottoms, errors = zip(*fits, strict=True)
     name, at_zero = make_problem.__name__, float(tops[0][0])
     return (
@@ -197,7 +223,7 @@ def constant_source(name: str, meaning: str, value: Real, *widths: tuple[int, in
 
 def constants_source() -> str:
     full = (SINGLE, DOUBLE)
-    linear = 2 * mp.sqrt(2 / mp.pi)
+    cubic = mp.mpf("0.044715") * 2 * mp.sqrt(2 / mp.pi)
     constants: list[tuple[Any, ...]] = [
         ("kLn2", "ln(2). The high part is short: its product with any exponent is exact.",
          mp.ln2, (13, 39), full),
@@ -205,9 +231,11 @@ def constants_source() -> str:
         ("kTwoThirds", "2 / 3.", mp.mpf(2) / 3, full, full),
         ("kMillsSlope", "sqrt(pi / 2).", mp.sqrt(mp.pi / 2), full),
         ("kNormalPeak", "1 / sqrt(2 pi).", 1 / mp.sqrt(2 * mp.pi), full),
-        ("kGeluLinear", "2 sqrt(2 / pi). The high part is short: it subtracts exactly.",
-         linear, (20, 47), full),
-        ("kGeluCubic", "0.044715 * 2 sqrt(2 / pi).", linear * mp.mpf("0.044715"), full, full),
+        ("kGeluCubic", "0.044715 * 2 sqrt(2 / pi).", cubic, full),
+        ("kGeluShift", "1 / 0.044715. The high part is short: it subtracts exactly.",
+         1 / mp.mpf("0.044715"), (20, 47), full),
+        ("kGeluLn2", "ln(2) / kGeluCubic, with a short high part too.",
+         mp.ln2 / cubic, (16, 42), full),
     ]  # fmt: skip
     return "".join(constant_source(*constant) for constant in constants)
 
@@ -243,11 +271,15 @@ template <class V> inline constexpr double kMillsCentre =
 template <class V> inline constexpr double kNormalLimit =
     V::is_single ? {NORMAL_LIMIT[SINGLE]} : {NORMAL_LIMIT[DOUBLE]};
 
-/// Here erf has rounded to 1, and the fit of erfc_decay_remainder ends.
+/// Here erf has rounded to 1, and the fit of erf_tangent_remainder ends.
 template <class V> inline constexpr double kErfLimit =
     V::is_single ? {ERF_LIMIT[SINGLE]} : {ERF_LIMIT[DOUBLE]};
+
+/// Here tanh is 1 to the last place, and the fits that serve it end.
+template <class V> inline constexpr double kTanhLimit =
+    V::is_single ? {TANH_LIMIT[SINGLE]} : {TANH_LIMIT[DOUBLE]};
 {constants_source()}{inverse_pi_source()}{"".join(map(polynomial_source, POLYNOMIALS))}\
-{ratio_source(half_erfcx)}
+{"".join(map(ratio_source, RATIOS))}
 }}  // namespace nonlin::NL_ISA
 """)
 

@@ -14,9 +14,13 @@ inline constexpr double kMillsCentre = V::is_single ? 0 : 0.5;
 template <class V>
 inline constexpr double kNormalLimit = V::is_single ? 15 : 39;
 
-/// Here erf has rounded to 1, and the fit of erfc_decay_remainder ends.
+/// Here erf has rounded to 1, and the fit of erf_tangent_remainder ends.
 template <class V>
 inline constexpr double kErfLimit = V::is_single ? 4 : 6;
+
+/// Here tanh is 1 to the last place, and the fits that serve it end.
+template <class V>
+inline constexpr double kTanhLimit = V::is_single ? 9 : 20;
 
 /// ln(2). The high part is short: its product with any exponent is exact.
 template <class V>
@@ -46,17 +50,21 @@ inline constexpr double kMillsSlope = V::is_single ? 0x1.40d932p+0 : 0x1.40d931f
 template <class V>
 inline constexpr double kNormalPeak = V::is_single ? 0x1.988454p-2 : 0x1.9884533d43651p-2;
 
-/// 2 sqrt(2 / pi). The high part is short: it subtracts exactly.
-template <class V>
-inline constexpr double kGeluLinearHigh = V::is_single ? 0x1.98846p+0 : 0x1.9884533d4364p+0;
-template <class V>
-inline constexpr double kGeluLinearLow = V::is_single ? -0x1.985794p-21 : 0x1.08d0fcb3c500cp-48;
-
 /// 0.044715 * 2 sqrt(2 / pi).
 template <class V>
-inline constexpr double kGeluCubicHigh = V::is_single ? 0x1.2444f2p-4 : 0x1.2444f2a4d8b4bp-4;
+inline constexpr double kGeluCubic = V::is_single ? 0x1.2444f2p-4 : 0x1.2444f2a4d8b4bp-4;
+
+/// 1 / 0.044715. The high part is short: it subtracts exactly.
 template <class V>
-inline constexpr double kGeluCubicLow = V::is_single ? 0x1.49b16ap-29 : -0x1.6c843a29d1c7p-61;
+inline constexpr double kGeluShiftHigh = V::is_single ? 0x1.65d26p+4 : 0x1.65d25edd9ed8p+4;
+template <class V>
+inline constexpr double kGeluShiftLow = V::is_single ? -0x1.226128p-20 : 0x1.fd4f2671c239cp-48;
+
+/// ln(2) / kGeluCubic, with a short high part too.
+template <class V>
+inline constexpr double kGeluLn2High = V::is_single ? 0x1.36dap+3 : 0x1.36d9d56d778p+3;
+template <class V>
+inline constexpr double kGeluLn2Low = V::is_single ? -0x1.549446p-16 : -0x1.6dbd8de615fe5p-40;
 
 /// 1 / pi in base 2^64, from its integer part on.
 NL_INLINE uint64_t inverse_pi_word(unsigned index) {
@@ -167,20 +175,20 @@ NL_INLINE V atan_remainder(V x) {
   }
 }
 
-/// (x - tanh(x)) / x^3 in z = x^2, for |x| <= 1.
-/// The fit costs at most 0.5 ULP in float and 0.5 in double.
+/// (sinh(x)^2 - z) / z^2 in z = x^2, as exactly as tanh(x)^2 needs it.
+/// The fit costs at most 0.54 ULP in float and 0.77 in double.
 template <class V>
-NL_INLINE V tanh_remainder(V x) {
+NL_INLINE V squared_sinh_remainder(V x) {
   if constexpr (V::is_single) {
-    return horner(x, 0x1.555556p-2, -0x1.11112cp-3, 0x1.ba1b02p-5, -0x1.660154p-6, 0x1.1eb44p-7,
-                  -0x1.ad1cfep-9, 0x1.fb7578p-11, -0x1.44241cp-13);
+    return horner(x, 0x1.555532p-2, 0x1.6c1b5cp-5, 0x1.9fc32ap-9, 0x1.2a7dap-13, 0x1.0c5046p-18,
+                  0x1.0be016p-23, -0x1.c66eb8p-34, 0x1.067f12p-34);
   } else {
-    return horner(x, 0x1.5555555555555p-2, -0x1.111111111106bp-3, 0x1.ba1ba1ba10b82p-5,
-                  -0x1.664f488033443p-6, 0x1.226e3509e19fep-7, -0x1.d6d3c347dedc9p-9,
-                  0x1.7da2a8ff4d9f6p-10, -0x1.3551127d6a716p-11, 0x1.f51a8aeb1f64bp-13,
-                  -0x1.947e837c02aa7p-14, 0x1.41c03adeca20dp-15, -0x1.e8ef9ad17c59p-17,
-                  0x1.4d0d71d35c118p-18, -0x1.6f08d960d19c5p-20, 0x1.17183fa92faa2p-22,
-                  -0x1.a8b07bc6075c1p-26);
+    return horner(
+        x, 0x1.555555555557fp-2, 0x1.6c16c16c16274p-5, 0x1.a01a01a03023fp-9, 0x1.27e4fb7617eafp-13,
+        0x1.1eed8f19afd59p-18, 0x1.939748579bd9ap-24, 0x1.ae7f5cc642152p-30, 0x1.682670a6f7466p-36,
+        0x1.e5505b7a10c23p-43, 0x1.0ca77636012fbp-49, 0x1.f5c2e0c482836p-57, 0x1.7b920dffaa10ap-64,
+        0x1.3582a84e2e71ap-71, 0x1.b921e65d2c599p-81, 0x1.f212625acb8d1p-86, -0x1.38a651400452dp-93,
+        0x1.4443097c38f92p-100, -0x1.f5da8c8eeb6a8p-109, 0x1.167beaad1ac8p-117);
   }
 }
 
@@ -203,22 +211,24 @@ NL_INLINE V mills_remainder(V x) {
   }
 }
 
-/// (-log(erfc(a)) - 2 a / sqrt(pi)) / a^2, for a up to where erf(a) rounds to 1.
-/// The fit costs at most 0.87 ULP in float and 0.66 in double.
+/// u / x - 1 in z = x^2, for the u that makes erf(x) = u / sqrt(1 + u^2).
+/// The fit costs at most 0.23 ULP in float and 0.24 in double.
 template <class V>
-NL_INLINE V erfc_decay_remainder(V x) {
+NL_INLINE V erf_tangent_remainder(V x) {
   if constexpr (V::is_single) {
-    return horner(x, 0x1.45f28p-1, 0x1.a526f4p-4, -0x1.3cdde2p-6, 0x1.e757dap-13, 0x1.42ff24p-10,
-                  -0x1.882bb8p-12, 0x1.4d72aep-15);
+    return horner(x, 0x1.06eba6p-3, 0x1.5e6fa2p-2, 0x1.498d1p-4, 0x1.9ea8c4p-7, 0x1.696596p-10,
+                  0x1.33a104p-13, 0x1.9b1dc8p-18, 0x1.17265ap-19, -0x1.2b53d2p-23, 0x1.d5a02ap-27);
   } else {
-    return horner(x, 0x1.45f306dc9c94ap-1, 0x1.a4f4e2a198b4ap-4, -0x1.396685899b38cp-6,
-                  -0x1.b6b6cf6913b9ep-13, 0x1.bca6be7c8951ep-10, -0x1.3568058f3fd4ap-11,
-                  0x1.b36796ee12b77p-16, 0x1.0dade68a86b6dp-14, -0x1.ec2513ea25264p-16,
-                  0x1.79066bea91334p-19, 0x1.dcb81bebbd0bp-19, -0x1.44cc609bb930bp-19,
-                  0x1.c71eaa6b649adp-21, -0x1.6fad7655871f9p-23, 0x1.f414731ff288ep-28,
-                  0x1.1697e5e1f245ap-27, -0x1.bba906e1ae3abp-29, 0x1.7d9a01c131224p-31,
-                  -0x1.ab36ad40968dbp-34, 0x1.37ed84379665bp-37, -0x1.1008af4d750bbp-41,
-                  0x1.b00dda8ea3a32p-47);
+    return horner(x, 0x1.06eba8214db68p-3, 0x1.5e6f7854bf969p-2, 0x1.4992367c915d1p-4,
+                  0x1.9e2f7634fa6f2p-7, 0x1.6eaa892c2b1fp-10, 0x1.14a3cd754988ap-13,
+                  0x1.97eaccd7beb0ep-17, 0x1.822f2825946cdp-21, 0x1.276636f03b41cp-26,
+                  0x1.bb559df249f14p-28, 0x1.2bce8256498d5p-32, -0x1.d677d2a9c7f46p-35,
+                  -0x1.a067a8591a906p-36, 0x1.d55ce314a786fp-37, -0x1.d9f84cce53b0ep-39,
+                  0x1.456058dd81204p-41, -0x1.50853dd77ce2ap-44, 0x1.1138b3d26f0acp-47,
+                  -0x1.627f42f68b9c2p-51, 0x1.71b0ae189cf73p-55, -0x1.3553e8505a5f1p-59,
+                  0x1.9bf4b328813cbp-64, -0x1.ae2bdbc3279bap-69, 0x1.57f93990eb635p-74,
+                  -0x1.95e5139c38233p-80, 0x1.4c5b57e05d0a2p-86, -0x1.509efdcb6ca38p-93,
+                  0x1.3d07e533af2c3p-101);
   }
 }
 
@@ -244,6 +254,30 @@ NL_INLINE V half_erfcx_bottom(V x) {
                   0x1.72407a17d39eap-1, 0x1.d76ad310bf655p-3, 0x1.b34dd15376159p-5,
                   0x1.214fbc27db40fp-7, 0x1.0aa746a43225dp-10, 0x1.36920a23cb4a1p-14,
                   0x1.5fe03aea3677bp-19);
+  }
+}
+
+/// (0.2 + a tanh_fraction_top(a)) / (1 + a tanh_fraction_bottom(a)) is
+/// 1 / (5 + z / (7 + ...)), the rest of tanh(x) = x / (1 + z / (3 + z / (5 + ...))).
+/// The fit costs at most 0.0097 ULP in float and 0.018 in double.
+template <class V>
+NL_INLINE V tanh_fraction_top(V x) {
+  if constexpr (V::is_single) {
+    return horner(x, 0x1.1a11f8p-7, 0x1.5dcc44p-14, 0x1.514dd8p-23);
+  } else {
+    return horner(x, 0x1.78656d99049bcp-7, 0x1.c8b2af2591705p-13, 0x1.ed96074c2f2d1p-20,
+                  0x1.05db4e8fa5519p-27, 0x1.136e26f4ba35ap-36, 0x1.0d8210f323ab6p-46,
+                  0x1.9d9529b154074p-58, 0x1.3fa5dbbdd5e3p-71);
+  }
+}
+template <class V>
+NL_INLINE V tanh_fraction_bottom(V x) {
+  if constexpr (V::is_single) {
+    return horner(x, 0x1.255288p-4, 0x1.38cb1cp-10, 0x1.4cbd7p-18, 0x1.514fa8p-29);
+  } else {
+    return horner(x, 0x1.6046b4f4aa317p-4, 0x1.2a5bcbfc4eb1ep-9, 0x1.b4d1ec2ce46dcp-16,
+                  0x1.387fb35792a19p-23, 0x1.c3c0d4b974ecp-32, 0x1.3f6dbb40bbfcap-41,
+                  0x1.8b0ee52fdd5f2p-52, 0x1.4699f54e20559p-64, 0x1.30fbc17573383p-79);
   }
 }
 

@@ -53,16 +53,34 @@ struct Exponential {
   }
 };
 
+/// The integer n nearest to a b. An exponent's bias rides along with the rounding, so that a shift
+/// gives 2^(n + kShift), or 0 one power below the normal numbers.
+template <class V, int kShift = 0>
+struct NearestExponent {
+  static constexpr double kBias = kRoundingShift<V> + V::max_exponent + kShift;
+  V biased, n;
+
+  NL_INLINE explicit NearestExponent(V a, V b = std::numbers::log2e)
+      : biased(fma(a, b, kBias)), n(biased - kBias) {}
+  NL_INLINE V power() const { return bits_left(biased, V::fraction_bits); }
+};
+
 template <class V>
 NL_INLINE V nearest_multiple_of_ln2(V t) {
-  return fma(t, std::numbers::log2e, kRoundingShift<V>) - kRoundingShift<V>;
+  return NearestExponent<V>(t).n;
+}
+
+/// t - n ln 2.
+template <class V>
+NL_INLINE V reduced_by_ln2(V t, V n) {
+  return fma(n, -kLn2Low<V>, fma(n, -kLn2High<V>, t));
 }
 
 /// The next three take |t| up to twice kScaledExpLimit.
 template <class V>
 NL_INLINE Exponential<V> exponential(V t) {
   V n = nearest_multiple_of_ln2(t);
-  return {n, fma(n, -kLn2Low<V>, fma(n, -kLn2High<V>, t))};
+  return {n, reduced_by_ln2(t, n)};
 }
 
 template <class V>
@@ -108,14 +126,12 @@ NL_INLINE V exp_nonpositive(V t) {
   } else if constexpr (V::has_exponent_instructions) {
     return flushed_exp<kShift>(exponential(t), t);
   } else {
-    // The bias rides along with the rounding, so that a shift gives 2^n, or 0 at the lowest n.
-    constexpr double kBias = V::max_exponent + kShift, kRounding = kRoundingShift<V> + kBias;
-    V above = max(t, -kBias * std::numbers::ln2);
-    V biased = fma(above, std::numbers::log2e, kRounding), n = biased - kRounding;
+    V above = max(t, -(V::max_exponent + kShift) * std::numbers::ln2);
+    NearestExponent<V, kShift> e(above);
     // A float is so near ln 2 that one step costs 0.03 n ULP, which softmax has room for.
-    V r = V::is_single && kFastFma ? fma(n, -std::numbers::ln2, above)
-                                   : fma(n, -kLn2Low<V>, fma(n, -kLn2High<V>, above));
-    return Exponential<V>(n, r).mantissa() * bits_left(biased, V::fraction_bits);
+    V r =
+        V::is_single && kFastFma ? fma(e.n, -std::numbers::ln2, above) : reduced_by_ln2(above, e.n);
+    return Exponential<V>(e.n, r).mantissa() * e.power();
   }
 }
 
@@ -134,12 +150,8 @@ NL_INLINE V times_exp(Scaled<V> factor, V t) {
 /// one-step reduction costs 0.2 n ULP of e^t. For |t| <= kNegligibleExp.
 template <class V>
 NL_INLINE V expm1(V t) {
-  // The bias rides along with the rounding, so that a shift gives 2^n.
-  constexpr double kShift = kRoundingShift<V> + V::max_exponent;
-  V biased = fma(t, std::numbers::log2e, kShift);
-  V n = biased - kShift;
-  return Exponential<V>(n, fma(n, -std::numbers::ln2, t))
-      .minus_one(bits_left(biased, V::fraction_bits));
+  NearestExponent<V> e(t);
+  return Exponential<V>(e.n, fma(e.n, -std::numbers::ln2, t)).minus_one(e.power());
 }
 
 }  // namespace nonlin::NL_ISA

@@ -81,17 +81,31 @@ struct Logistic {
   }
 };
 
-/// s(t) = u / (1 + u) for u = e^t, with t clamped at kNegligibleExp. This form needs no selection,
-/// and is exactly 1 there.
+/// s(t) = 1 / (1 + e^-t) as a factor of x. This form needs no selection. Past 2^kMost the 1 has
+/// vanished, so the rest of the power is held apart, where it cannot overflow.
 template <class V>
-NL_INLINE Scaled<V> logistic_of(const Exponential<V>& u) {
-  return {u.mantissa() / (1 + u.scaled().beside_one()), u.n};
-}
+struct LogisticGate {
+  /// The square of such a power is finite too.
+  static constexpr int kMost = 60;
+  /// Up to this -t, nothing is held apart.
+  static constexpr double kModerate = 41;
+  V odds, sum, exponent;
 
-template <class V>
-NL_INLINE Exponential<V> capped_exponential(V t) {
-  return exponential(clamp_tails(t, -kExpLimit<V>, kNegligibleExp<V>));
-}
+  /// From e^-t = 2^n e^r, where 2^n is not subnormal.
+  NL_INLINE LogisticGate(NearestExponent<V> nearest, V r) {
+    V capped = clamp_high_tail(nearest.biased, nearest.kBias + kMost);
+    V power = bits_left(capped, V::fraction_bits);
+    V mantissa = Exponential<V>(nearest.n, r).mantissa();
+    odds = mantissa * power;
+    sum = fma(mantissa, power, 1);
+    exponent = V::is_moderate ? V(0) : capped - nearest.biased;
+  }
+  NL_INLINE Scaled<V> times(V x) const { return {x / sum, exponent}; }
+  /// The derivative of x s(t), given 1 + x t'.
+  NL_INLINE Scaled<V> slope(V one_plus_reach) const {
+    return {fma(odds, one_plus_reach, 1) / fma(odds, 2 + odds, 1), exponent};
+  }
+};
 
 /// 2^kShift e^t, times a `lift` that keeps it normal until it vanishes. From there on it is 0. So
 /// a quotient of it rounds a subnormal result, and needs no other guard.
@@ -111,11 +125,16 @@ struct LiftedExp {
     }
   }
   /// For any lower t too.
-  NL_INLINE explicit LiftedExp(V t)
-      : LiftedExp(exponential(V::has_exponent_instructions ? t : clamp_low_tail(t, lowest)), t) {}
+  NL_INLINE explicit LiftedExp(V t) {
+    if constexpr (V::has_exponent_instructions) {
+      lifted = flushed_exp<kLift + kShift>(exponential(t), t);
+    } else {
+      V above = clamp_low_tail(t, lowest);
+      NearestExponent<V, kLift + kShift> e(above);
+      lifted = Exponential<V>(e.n, reduced_by_ln2(above, e.n)).mantissa() * e.power();
+    }
+  }
 
-  /// 2^kShift e^t + term.
-  NL_INLINE V plus(V term) const { return fma(lifted, 1 / lift, term); }
   /// lift (1 + e^t)^2.
   NL_INLINE V lifted_squared_sum() const {
     return fma(lifted, fma(lifted, kPowerOfTwo<-kLift - 2 * kShift>, kPowerOfTwo<1 - kShift>),

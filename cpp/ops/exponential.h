@@ -61,15 +61,12 @@ struct Elu {
     return select(x > 0, slope * x, alpha * expm1(clamp_tails(x, -kNegligibleExp<V>, 0)));
   }
   NL_INLINE V first(V x) const { return select(x > 0, slope, second(x)); }
+  /// Anything for an x > 0.
   NL_INLINE V second(V x) const {
-    if (V::has_exponent_instructions || V::is_moderate || !has_modest_alpha)
-      return times_exp(scaled_alpha, x);
-    return LiftedExp<V>(min(x, 0)).lifted * (alpha * (1 / LiftedExp<V>::lift));
+    if (V::has_exponent_instructions || !has_modest_alpha) return times_exp(scaled_alpha, x);
+    return LiftedExp<V>(x).lifted * (alpha * (1 / LiftedExp<V>::lift));
   }
   NL_INLINE MaskOf<V> straight(V x) const { return x > 0; }
-  NL_INLINE MaskOf<V> moderate(V x) const {
-    return abs(x) <= moderate_reach(scaled_alpha, kModerateExp);
-  }
 };
 
 /// Max error of selu: 1.89 ULP at x = -0.15112717; f' 1.82, f'' 1.82.

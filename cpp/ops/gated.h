@@ -1,7 +1,7 @@
 // x times a gate that rises from 0 to 1.
 //
-// Where the gate has g(x) + g(-x) = 1, so has the derivative. It is worked out on the negative
-// side, where it is small, and mirrored.
+// Where the gate has g(x) + g(-x) = 1, so has the derivative. Tables then cover the negative side,
+// where it is small, and are mirrored.
 #pragma once
 
 #include "math/logistic.h"
@@ -16,26 +16,18 @@ NL_INLINE V mirrored(MaskOf<V> negative, V on_negative_side) {
   return select(negative, on_negative_side, 1 - on_negative_side);
 }
 
-/// x g(x) for such a gate, which is fitted on the negative side. `general` is |x| g(-|x|), and a
-/// number for a NaN.
+/// x g(x) for such a gate, which is fitted on the negative side.
 template <const auto& kGate, int kZero = 0, class V, class General>
 NL_INLINE V gated_value(V x, General general) {
   return fitted_or<kGate, kZero>(
-      x, minus_abs(x), [&](V t, V gate) NL_LAMBDA { return fma(t, gate, max(x, -0.0)); },
-      [&]() NL_LAMBDA { return max(x, -0.0) - general(); });
+      x, minus_abs(x), [&](V t, V gate) NL_LAMBDA { return fma(t, gate, max(x, -0.0)); }, general);
 }
 
-/// Its derivative. `general` is that at -|x|.
+/// Its derivative.
 template <const auto& kSlope, int kZero = 0, class V, class General>
 NL_INLINE V gated_slope(V x, General general) {
-  return mirrored(x < 0, fitted_or<kSlope, kZero>(
-                             x, minus_abs(x), [](V, V slope) NL_LAMBDA { return slope; }, general));
-}
-
-/// The derivative of x s(t) for t < 0, given |x t'|.
-template <class V>
-NL_INLINE Scaled<V> logistic_gate_slope(V reach, const Logistic<V>& logistic) {
-  return logistic.tail.times(((1 - reach) + logistic.e) / logistic.squared_sum());
+  return fitted_or<kSlope, kZero>(
+      x, minus_abs(x), [&](V, V slope) NL_LAMBDA { return mirrored(x < 0, slope); }, general);
 }
 
 /// The second derivative of t s(t).
@@ -50,12 +42,13 @@ template <class V>
 struct Gelu {
   static constexpr bool handles_nan = true;
   NL_INLINE V value(V x) const {
-    return gated_value<kGeluGate, -int(kNormalLimit<V>)>(
-        x, [&]() NL_LAMBDA { return lowered(NormalTail<V>(x).times_a().lifted()); });
+    return gated_value<kGeluGate, -int(kNormalLimit<V>)>(x, [&]() NL_LAMBDA {
+      return max(x, -0.0) - lowered(NormalTail<V>(x).times_a().lifted());
+    });
   }
   NL_INLINE V first(V x) const {
     return gated_slope<kGeluSlope, -int(kNormalLimit<V>)>(x, [&]() NL_LAMBDA {
-      return lowered_with_sign(NormalTail<V>(x).slope_of_times_a().lifted());
+      return mirrored(x < 0, lowered_with_sign(NormalTail<V>(x).slope_of_times_a().lifted()));
     });
   }
   NL_INLINE V second(V x) const {
@@ -70,41 +63,53 @@ struct Gelu {
 template <class V>
 struct GeluTanh {
   static constexpr bool handles_nan = true;
-  static constexpr double kLinear = kGeluLinearHigh<V> + kGeluLinearLow<V>;
-  static constexpr double kCubic = kGeluCubicHigh<V> + kGeluCubicLow<V>;
-  /// Below this the gate is 0.
-  static constexpr double kGateIsZero = V::is_single ? -12 : -23;
+  static constexpr double kCubic = kGeluCubic<V>;
+  static constexpr double kLinear = kCubic * (kGeluShiftHigh<V> + kGeluShiftLow<V>);
+  /// Below the one the gate is 0, and above the other it is 1.
+  static constexpr double kGateIsZero = V::is_single ? -12 : -23, kGateIsOne = 8;
 
   NL_INLINE V value(V x) const {
     return gated_value<kGeluTanhGate, int(kGateIsZero)>(x, [&]() NL_LAMBDA {
-      V a = clamp_high_tail(abs(x), -kGateIsZero), e = exp_of_t(-a).scaled().lifted();
-      return lowered(e / fma(e, kPowerOfTwo<-kTailLift<V>>, 1) * a);
+      V above = clamp_low_tail(x, kGateIsZero);
+      Scaled<V> y = gate(clamp_high_tail(above, kGateIsOne)).times(above);
+      if constexpr (V::is_moderate) return y.mantissa;
+      V below_zero = Scaled<V>{max(0 - y.mantissa, 0), y.exponent}.lifted();
+      return max(y.mantissa, -0.0) - lowered(below_zero);
     });
   }
   NL_INLINE V first(V x) const {
     return gated_slope<kGeluTanhSlope, int(kGateIsZero)>(x, [&]() NL_LAMBDA {
-      V a = clamp_high_tail(abs(x), -kGateIsZero);
-      return lowered_with_sign(
-          logistic_gate_slope(a * rate(a), Logistic<V>::of(exp_of_t(-a))).lifted());
+      V near = clamp_tails(x, kGateIsZero, kGateIsOne);
+      return lowered_with_sign(gate(near).slope(fma(near, rate(near), 1)).lifted());
     });
   }
   NL_INLINE V second(V x) const {
     V a = min(abs(x), -kGateIsZero);
-    auto gate = Logistic<V>::of(exp_of_t(-a));
+    auto [nearest, r] = minus_t(a);
+    auto logistic = Logistic<V>::of({nearest.n, r});
     V rising = fma(a * a, 12 * kCubic, 2 * kLinear);
-    return (gate.slope() * fma(-(a * rate(a)), rate(a) * gate.half_tanh(), rising)).value();
+    return (logistic.slope() * fma(-(a * rate(a)), rate(a) * logistic.half_tanh(), rising)).value();
   }
-  NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= 9; }
+  /// There |t| is at most the gate's kModerate.
+  NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= 7.375; }
 
-  /// t is never rounded, since its error would grow |t| times in the tail.
-  static NL_INLINE Exponential<V> exp_of_t(V x) {
-    x = x + kNegligible<V>;  // Or the low parts of a tiny one's products would underflow.
-    Wide<V> z = exact_product(x, x);
-    V high = fma(z.high, kGeluCubicHigh<V>, kGeluLinearHigh<V>);
-    V rounding = fma(z.high, kGeluCubicHigh<V>, kGeluLinearHigh<V> - high);
-    V low =
-        fma(z.low, kGeluCubicHigh<V>, fma(z.high, kGeluCubicLow<V>, rounding + kGeluLinearLow<V>));
-    return exponential(Wide<V>{high, low} * x);
+  struct Reduced {
+    NearestExponent<V> nearest;
+    V r;
+  };
+  /// -t = n ln 2 + r. It is never rounded, since its error would grow |t| times in the tail. As
+  /// t = kCubic x (x^2 + shift), the reduction comes before the product with kCubic.
+  static NL_INLINE Reduced minus_t(V x) {
+    x = x + kNegligible<V>;  // Or the low part of a tiny one's square would underflow.
+    V high = fma(x, x, kGeluShiftHigh<V>);
+    V low = fma(x, x, kGeluShiftHigh<V> - high) + kGeluShiftLow<V>;
+    NearestExponent<V> nearest(x * (-kCubic * std::numbers::log2e), high);
+    V rest = fma(x, high, nearest.n * kGeluLn2High<V>);
+    return {nearest, fma(x, low, fma(nearest.n, kGeluLn2Low<V>, rest)) * -kCubic};
+  }
+  static NL_INLINE LogisticGate<V> gate(V x) {
+    auto [nearest, r] = minus_t(x);
+    return {nearest, r};
   }
   /// t'.
   static NL_INLINE V rate(V x) { return fma(square_beside_one(x), 3 * kCubic, kLinear); }
@@ -115,29 +120,21 @@ struct GeluTanh {
 template <class V>
 struct Silu {
   static constexpr bool handles_nan = true, first_handles_nan = true;
-  NL_INLINE V value(V x) const {
-    return (logistic_of(capped_exponential(x)) * clamp_low_tail(x, -kExpLimit<V>)).value();
-  }
+  NL_INLINE V value(V x) const { return gate(x).times(above_tail(x)).value(); }
   NL_INLINE V first(V x) const {
-    return gated_slope<kSiluSlope>(x, [&]() NL_LAMBDA {
-      V t = clamp_low_tail(minus_abs(x), LiftedExp<V>::lowest);
-      LiftedExp<V> e(exponential(t), t);
-      return e.lifted * e.plus(1 + t) / e.lifted_squared_sum();
-    });
-  }
-  /// On their own, the two take different exponentials, and a division each.
-  NL_INLINE ValueAndSlope<V> value_and_slope(V x) const
-    requires(!V::has_lookup)
-  {
-    auto logistic = Logistic<V>::at(abs(x));
-    V a = logistic.distance, inverse = 1 / (1 + logistic.e);
-    V share = logistic.tail.mantissa() * inverse;
-    V slope = Scaled<V>{share * (((1 - a) + logistic.e) * inverse), logistic.tail.n}.value();
-    V decayed = Scaled<V>{share * -a, logistic.tail.n}.value();
-    return {select(x < 0, decayed, x * inverse), pass_nan(x, mirrored(x < 0, slope))};
+    return gated_slope<kSiluSlope>(
+        x, [&]() NL_LAMBDA { return pass_nan(x, gate(x).slope(1 + within_tails(x)).value()); });
   }
   NL_INLINE V second(V x) const { return logistic_gate_curvature(Logistic<V>::at(abs(x))).value(); }
-  NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= kModerateExp; }
+  NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= LogisticGate<V>::kModerate; }
+
+  static NL_INLINE V above_tail(V x) { return clamp_low_tail(x, -kExpLimit<V>); }
+  static NL_INLINE V within_tails(V x) { return clamp_high_tail(above_tail(x), kModerateExp); }
+  static NL_INLINE LogisticGate<V> gate(V x) {
+    V t = within_tails(x);
+    NearestExponent<V> nearest(t, -std::numbers::log2e);
+    return {nearest, reduced_by_ln2(-t, nearest.n)};
+  }
 };
 
 /// Max error of swish(1.702): 2.78 ULP at x = -2.5913203; f' 4.06, f'' 6.49.
@@ -156,7 +153,8 @@ struct Swish {
   }
   NL_INLINE V first(V x) const {
     auto logistic = Logistic<V>::at(beta, x);
-    return mirrored(negative(x), logistic_gate_slope(logistic.distance, logistic).saturated());
+    V factor = ((1 - logistic.distance) + logistic.e) / logistic.squared_sum();
+    return mirrored(negative(x), logistic.tail.times(factor).saturated());
   }
   NL_INLINE V second(V x) const {
     return (logistic_gate_curvature(Logistic<V>::at(beta, x)) * beta.parts).saturated();

@@ -9,11 +9,12 @@ namespace nonlin::NL_ISA {
 /// For the usual activations, whose derivatives are not much above 1 and have no flat part.
 template <class V, template <class> class Activation>
 struct GatedUnit {
-  [[no_unique_address]] Activation<V> activation;
+  Activation<V> activation;
 
   NL_INLINE V combine(V gate, V value) const { return forward_pass(activation, gate) * value; }
   NL_INLINE Partials<V> partials(V gate, V value, V dy) const {
-    auto [f, slope] = value_and_slope_of(activation, gate);
+    V f = forward_pass(activation, gate);
+    V slope = with_nan_of(activation, gate, activation.first(gate));
     V incoming = dy * value;
     V dgate = incoming * slope;
     if (auto overflows = abs(incoming) == V::infinity; __builtin_expect(any(overflows), false)) {

@@ -75,6 +75,10 @@ struct Logit {
     return scaled_first(p) * scaled_first(p) * fma(p, 2, -1);
   }
   NL_INLINE MaskOf<V> moderate(V p) const { return (p >= V::smallest_normal) & (p < 1); }
+  /// With the poles, where saturated probabilities lie.
+  NL_INLINE MaskOf<V> moderate_for_first(V p) const {
+    return (variance(p) >= V::smallest_normal) | (variance(p) == 0);
+  }
 
   static NL_INLINE V variance(V p) { return fma(-p, p, p); }
 };

@@ -21,11 +21,13 @@ NL_INLINE Scaled<V> scaled_monomial(V x, double degree, Function f) {
 }
 
 /// `product`, but where `derivative` has overflowed, the product of `scaled()` and the gradients.
-template <class V, class Derivative, class... Gradients>
+template <bool kMayHavePoleAtZero, class V, class Derivative, class... Gradients>
 NL_INLINE V without_overflow(V product, V x, V derivative, Derivative scaled,
                              Gradients... gradients) {
   auto overflowed = abs(derivative) == V::infinity;
   if (V::is_moderate || __builtin_expect(!any(overflowed), true)) return product;
+  // Data may be full of zeros, as after a relu.
+  if (kMayHavePoleAtZero && !any(overflowed & (abs(x) > 0))) return product;
   Scaled<V> exact = scaled();
   auto is_finite = (exact.exponent < V::infinity) &
                    ((abs(x) < V::infinity) & ... & (abs(gradients) < V::infinity));

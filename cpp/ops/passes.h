@@ -20,14 +20,12 @@
 //
 // A CPU without exponent instructions spends a quarter of its time guarding the tails. So a struct
 // may have `MaskOf<V> moderate(V x)`, for where value() and first() keep the promise of Moderate.
+// If first() keeps it for more inputs, that is `moderate_for_first`.
 //
 // A struct whose y is enough, but has lost the derivative's tail, declares `saturates`. It then has
 // the checked pass, for an x that may have been overwritten. That pass computes f(x) to compare it
 // with y, unless the struct has `V slope_spread(V y)`: how far first_from_y() moves for each
 // relative change of y, at most, and no less than the slope. It then compares the two slopes.
-//
-// If f and f' cost less together, a struct may also have `ValueAndSlope<V> value_and_slope(V x)`,
-// which passes a NaN through itself.
 //
 // A struct without members that has a second(), and whose derivative cannot overflow, gets its
 // 16-bit results from the tables of cpu/kernels/tabulated.h.
@@ -49,11 +47,6 @@ namespace nonlin::NL_ISA {
 template <class V>
 struct Partials {
   V first, second;
-};
-
-template <class V>
-struct ValueAndSlope {
-  V value, slope;
 };
 
 template <Pass kPass, class Op, class V>
@@ -120,18 +113,12 @@ NL_INLINE V with_nan_of(const Op&, V x, V result) {
   return requires { Op::first_handles_nan; } ? result : pass_nan(x, result);
 }
 
-template <class Op, class V>
-NL_INLINE ValueAndSlope<V> value_and_slope_of(const Op& op, V x) {
-  if constexpr (requires { op.value_and_slope(x); }) {
-    return op.value_and_slope(x);
-  } else {
-    return {forward_pass(op, x), with_nan_of(op, x, op.first(x))};
-  }
-}
+template <class Op>
+inline constexpr bool kIsMonomial = requires { Op::degree; };
 
 template <int kOrder, class Op, class V>
 NL_INLINE Scaled<V> scaled_derivative(const Op& op, V x) {
-  if constexpr (requires { Op::degree; }) {
+  if constexpr (kIsMonomial<Op>) {
     return scaled_monomial(x, Op::degree - kOrder,
                            [&](V m) NL_LAMBDA { return kOrder == 1 ? op.first(m) : op.second(m); });
   } else {
@@ -142,9 +129,9 @@ NL_INLINE Scaled<V> scaled_derivative(const Op& op, V x) {
 template <class Op, class V>
 NL_INLINE V times_slope(const Op& op, V x, V slope, V dy) {
   V dx = dy * slope;
-  if constexpr (requires { Op::degree; } || requires { op.scaled_first(x); }) {
-    dx =
-        without_overflow(dx, x, slope, [&]() NL_LAMBDA { return scaled_derivative<1>(op, x); }, dy);
+  if constexpr (kIsMonomial<Op> || requires { op.scaled_first(x); }) {
+    const auto scaled = [&]() NL_LAMBDA { return scaled_derivative<1>(op, x); };
+    dx = without_overflow<kIsMonomial<Op>>(dx, x, slope, scaled, dy);
   }
   if constexpr (requires { op.flat(x); }) dx = select(op.flat(x), 0, dx);
   return with_nan_of(op, x, dx);
@@ -188,9 +175,9 @@ NL_INLINE V second_pass(const Op& op, V x, V dy, V ddx) {
   if constexpr (requires { op.second(x); }) {
     V curvature = op.second(x);
     d2 = triple_product(ddx, dy, curvature);
-    if constexpr (requires { Op::degree; } || requires { op.scaled_second(x); }) {
+    if constexpr (kIsMonomial<Op> || requires { op.scaled_second(x); }) {
       const auto scaled = [&]() NL_LAMBDA { return scaled_derivative<2>(op, x); };
-      d2 = without_overflow(d2, x, curvature, scaled, ddx, dy);
+      d2 = without_overflow<kIsMonomial<Op>>(d2, x, curvature, scaled, ddx, dy);
     }
   }
   if constexpr (requires { op.straight(x); }) d2 = select(op.straight(x), 0, d2);
@@ -207,6 +194,15 @@ NL_INLINE V flushed(V values, V least) {
 template <Pass kPass, class Op, class V>
 inline constexpr bool kMayBeModerate =
     (!is_from_y(kPass) || kPass == Pass::first_checked) && requires(Op op, V x) { op.moderate(x); };
+
+template <Pass kPass, class Op, class V>
+NL_INLINE MaskOf<V> is_moderate(const Op& op, V x) {
+  if constexpr (kPass == Pass::first && requires { op.moderate_for_first(x); }) {
+    return op.moderate_for_first(x);
+  } else {
+    return op.moderate(x);
+  }
+}
 
 /// The operand of which `moderate` is asked: x, or a gate.
 template <Pass kPass>

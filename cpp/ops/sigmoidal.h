@@ -3,7 +3,9 @@
 
 #include "math/logistic.h"
 #include "math/normal.h"
+#include "math/roots.h"
 #include "ops/linear.h"
+#include "ops/passes.h"
 
 namespace nonlin::NL_ISA {
 
@@ -39,6 +41,7 @@ struct Tanh {
 /// Max error of stanh(0.6667, 1.716): 2.65 ULP at x = 0.21821289; f' 3.47, f'' 5.3.
 template <class V>
 struct ScaledTanh {
+  static constexpr bool handles_nan = true;
   /// Below this |2 a x| the function is linear, and a x might underflow where the result does not.
   static constexpr double kLinear = 0x1p-40;
   Slope<V> slope;
@@ -59,13 +62,14 @@ struct ScaledTanh {
         has_modest_scales(all((abs(a.parts.exponent) <= 30) & (abs(ab.exponent) <= 8))) {}
 
   NL_INLINE V value(V x) const {
-    V t = slope.times(x);
-    auto is_linear = minus_abs(t) > -kLinear / 2;
+    V t = slope.factor * x;
+    // Not for a NaN, which is also what 0 makes of an infinite x.
+    auto is_curved = abs(t) >= kLinear / 2;
+    if (__builtin_expect(all(is_curved), true)) return curved(abs(t), t);
+    V straight = has_modest_scales ? slope.factor * b * x : linear(ab, x).saturated();
     // The residuals of a tiny t would underflow.
-    V curved = flip_sign(b_tanh_of_magnitude(V::has_lookup ? t : max(abs(t), kLinear / 2)), t);
-    if (!any(is_linear)) return curved;
-    return select(is_linear, has_modest_scales ? slope.factor * b * x : linear(ab, x).saturated(),
-                  curved);
+    if (any(is_curved)) straight = select(is_curved, curved(max(abs(t), kLinear / 2), t), straight);
+    return pass_nan(x, straight);
   }
   NL_INLINE V first(V x) const {
     if (!has_modest_scales) return scaled_first(x).saturated();
@@ -84,15 +88,15 @@ struct ScaledTanh {
   }
   NL_INLINE MaskOf<V> straight(V x) const { return flat(x); }
 
-  NL_INLINE V b_tanh_of_magnitude(V t) const {
+  NL_INLINE V curved(V magnitude, V sign) const {
     if constexpr (V::has_lookup) {
-      return b * tanh_of_magnitude(t);
+      return flip_sign(b * tanh_of_magnitude(magnitude), sign);
     } else {
-      V decayed = expm1(clamp_low_tail(2 * minus_abs(t), -kNegligibleExp<V>));
+      V decayed = expm1(max(-2 * magnitude, -kNegligibleExp<V>));
       V tanh = decayed / (-2 - decayed);
       // Both a and b add a rounding to those of tanh, so the quotient's two are taken back.
       V excess = fma(tanh, decayed, fma(tanh, 2, decayed));
-      return fma(b, tanh, excess * fma(tanh, -0.5 * b, -0.5 * b));
+      return flip_sign(fma(b, tanh, excess * fma(tanh, -0.5 * b, -0.5 * b)), sign);
     }
   }
   NL_INLINE Logistic<V> at_double(V x) const { return Logistic<V>::at(a.doubled(), x); }
@@ -126,7 +130,14 @@ struct Erf {
   /// Past this the derivatives are 0.
   static constexpr double kBellLimit = V::is_single ? 12 : 30;
 
-  NL_INLINE V value(V x) const { return flip_sign(of_magnitude(x), x); }
+  NL_INLINE V value(V x) const {
+    if constexpr (V::has_lookup) {
+      return flip_sign(fitted<kErf>(max(minus_abs(x), kErf.low)), x);
+    } else {
+      V u = tangent(x);
+      return u / quick_sqrt(fma(u, u, 1));
+    }
+  }
   NL_INLINE V first(V x) const { return bell(clamp_high_tail(abs(x), kBellLimit)).value(); }
   NL_INLINE V second(V x) const {
     V a = min(abs(x), kBellLimit);
@@ -134,14 +145,10 @@ struct Erf {
   }
   NL_INLINE MaskOf<V> moderate(V x) const { return abs(x) <= 7; }
 
-  /// Never above 1. As 1 - e^-t, one formula serves both a small x and a large one.
-  static NL_INLINE V of_magnitude(V x) {
-    if constexpr (V::has_lookup) {
-      return fitted<kErf>(max(minus_abs(x), kErf.low));
-    } else {
-      V a = min(abs(x), kErfLimit<V>);
-      return abs(expm1(fma(a * erfc_decay_remainder(a), -a, a * -kPeak)));
-    }
+  /// Of the angle whose sine is erf(x). Its errors fade as that nears 1, which it cannot exceed.
+  static NL_INLINE V tangent(V x) {
+    V near = clamp(x, -kErfLimit<V>, kErfLimit<V>);
+    return fma(near, erf_tangent_remainder(square_beside_one(near)), near);
   }
   static constexpr double kPeak = 2 * std::numbers::inv_sqrtpi;
   static NL_INLINE Scaled<V> bell(V a) { return NormalTail<V>::bell_of(a, -a).times(kPeak); }
@@ -150,30 +157,39 @@ struct Erf {
 /// Max error of tanh_shrink: 2.82 ULP at x = 0.7702357; f' 5.73, f'' 4.34.
 template <class V>
 struct TanhShrink {
+  static constexpr bool handles_nan = true;
   /// Below these, x^3 / 3 and x^2 round to 0, which is quicker to select than to underflow to.
   static constexpr double kZeroValue = V::is_single ? 0x1p-50 : 0x1p-358,
                           kZeroSlope = V::is_single ? 0x1p-75 : 0x1p-538;
 
   NL_INLINE V value(V x) const {
-    return flip_sign(of_magnitude(select(abs(x) < kZeroValue, 0, abs(x))), x);
+    V kept = flushed(x, V(kZeroValue));
+    if constexpr (V::has_lookup) {
+      // Past the fit's range the function rises as x does.
+      V a = abs(kept), t = max(-a, kTanhShrink.low);
+      return pass_nan(x, flip_sign(fma(t * t, t * -fitted<kTanhShrink>(t), t + a), x));
+    } else {
+      return from_fraction(kept, [](V a, V b) NL_LAMBDA { return a / b; });
+    }
   }
   NL_INLINE V first(V x) const {
-    V tanh = select(abs(x) < kZeroSlope, 0, tanh_of_magnitude(x));
-    return tanh * tanh;
+    if constexpr (V::has_lookup) {
+      V tanh = select(abs(x) < kZeroSlope, 0, tanh_of_magnitude(x));
+      return tanh * tanh;
+    } else {
+      V a = select(abs(x) < kZeroSlope, 0, min(abs(x), kTanhLimit<V> + 1));
+      V z = square_beside_one(a);
+      V squared_sinh = a * fma(a * z, squared_sinh_remainder(z), a);
+      return squared_sinh / (1 + squared_sinh);
+    }
   }
   NL_INLINE V second(V x) const { return -tanh_curvature(x); }
 
-  static NL_INLINE V of_magnitude(V a) {
-    if constexpr (V::has_lookup) {
-      // Past the fit's range the function rises as x does.
-      V t = max(-a, kTanhShrink.low);
-      return fma(t * t, t * -fitted<kTanhShrink>(t), t + a);
-    } else {
-      Wide<V> square = exact_product(a, a);
-      Wide<V> cube = square * a;
-      V near = fma(cube.high, tanh_remainder(square.high), cube.low * 0.3);
-      return select(a < 1, near, (a - 1) + 2 / (2 + expm1(min(a + a, kNegligibleExp<V>))));
-    }
+  /// By tanh's continued fraction it is x z / (z + 3 + z rest) for z = x^2, where nothing cancels.
+  static NL_INLINE V from_fraction(V x, auto divide) {
+    V near = clamp(x, -kTanhLimit<V>, kTanhLimit<V>), z = near * near;
+    V rest = divide(fma(z, tanh_fraction_top(z), 0.2), fma(z, tanh_fraction_bottom(z), 1));
+    return fma(near, divide(z, fma(z, 1 + rest, 3)), -(near - x));
   }
 };
 

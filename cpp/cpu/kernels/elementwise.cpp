@@ -120,7 +120,7 @@ void run_pass(const Params& params, const ElementwiseRun& given) {
       store(evaluate<kPass, V>(tabulated<V, Storage>(op, x, values, table), load, tolerance));
     } else {
       if constexpr (kHasModerateWay<Op, V, kPass>) {
-        if (__builtin_expect(all(op.moderate(load(kOperandOfX<kPass>))), true)) {
+        if (__builtin_expect(all(is_moderate<kPass>(op, load(kOperandOfX<kPass>))), true)) {
           using M = Vec<Moderate<typename V::Scalar>>;
           // Not built anew, since the parameters make no promise.
           Function<M> unguarded = __builtin_bit_cast(Function<M>, op);

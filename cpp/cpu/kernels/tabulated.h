@@ -17,15 +17,6 @@ struct Tabulated : Op {
 
   NL_INLINE V value(V) const { return look_up(values); }
   NL_INLINE V first(V) const { return look_up(slopes); }
-  NL_INLINE ValueAndSlope<V> value_and_slope(V) const {
-    ValueAndSlope<V> both;
-    [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) NL_LAMBDA {
-      ((both.value.r[kIndex] = look_up(values, kIndex).r[0],
-        both.slope.r[kIndex] = look_up(slopes, kIndex).r[0]),
-       ...);
-    }(std::make_integer_sequence<int, V::registers>());
-    return both;
-  }
 
  private:
   NL_INLINE V look_up(const float* table) const {

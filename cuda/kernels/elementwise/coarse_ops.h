@@ -201,8 +201,8 @@ NL_COARSE(Softsign) {
 NL_COARSE(Erf) {
   static constexpr bool first_handles_nan = true;
   NL_INLINE V value(V x) const {
-    V a = min(abs(x), scalar::kErfLimit<V>);
-    return flip_sign(abs(expm1(a * fma(a, -scalar::erfc_decay_remainder(a), -kPeak))), x);
+    V u = tangent(x);
+    return u * inverse_root(fma(u, u, 1));
   }
   NL_INLINE V first(V x) const { return (kPeak * root_of_exp(-x * x)) * root_of_exp(-x * x); }
 };
@@ -210,8 +210,7 @@ NL_COARSE(Erf) {
 NL_COARSE(TanhShrink) {
   static constexpr bool handles_nan = true, first_handles_nan = true;
   NL_INLINE V value(V x) const {
-    V square = x * x;
-    return select(square < 1, x * scalar::tanh_remainder(square) * square, x - tanh_of_large(x));
+    return from_fraction(x, [](V a, V b) NL_LAMBDA { return a * inverse(b); });
   }
   NL_INLINE V first(V x) const { return tanh(x) * tanh(x); }
 };
@@ -250,7 +249,6 @@ NL_COARSE(Silu) {
   NL_INLINE V first(V x) const {
     return scalar::mirrored(x < 0, Logistic(x).gate_slope(min(abs(x), -kLowest)));
   }
-  void value_and_slope() = delete;
 };
 
 NL_COARSE(Swish) {

@@ -15,9 +15,7 @@ struct PartialsRun {
 // A thread takes one pack of the type S, or with a width of 1 one element of any type.
 template <class Op, class S, int kWidth>
 __global__ void __launch_bounds__(kThreads, 2)
-    run_partials(const __grid_constant__ PartialsRun run, const Compute<S> flush_below) {
-  // It has no parameters, and nvcc cannot pass a struct that takes no room.
-  const Op op{};
+    run_partials(const Op op, const __grid_constant__ PartialsRun run, const Compute<S> flush_below) {
   using T = Compute<S>;
   using V = Vec<T>;
   const int64_t at = first_item() * kWidth;
@@ -66,7 +64,7 @@ void launch(const Queue& queue, const Kernel& kernel, const PartialsRun& run) {
   with_op<Vec<Compute<S>>>(kernel.op.index, kernel.pass, [&]<class C>(C) {
     if constexpr (C::pass == Pass::partials) {
       using Op = typename C::template For<S>;
-      queue.launch(run_partials<Op, S, kWidth>, grid_for(run.size / kWidth), run,
+      queue.launch(run_partials<Op, S, kWidth>, grid_for(run.size / kWidth), Op{}, run,
                    Compute<S>(kernel.op.params.flush_below));
     }
   });

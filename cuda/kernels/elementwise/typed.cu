@@ -12,7 +12,7 @@ NL_DEVICE void evaluate_pack(const Op& op, const V (&operands)[kInputs][kWidth],
   if constexpr (!std::is_void_v<Unguarded>) {
     bool is_moderate = true;
 #pragma unroll
-    for (V x : operands[scalar::kOperandOfX<kPass>]) is_moderate &= all(op.moderate(x));
+    for (V x : operands[scalar::kOperandOfX<kPass>]) is_moderate &= all(scalar::is_moderate<kPass>(op, x));
     if (__builtin_expect(is_moderate, true)) {
       using M = Vec<scalar::Moderate<typename V::Scalar>>;
 #pragma unroll
@@ -32,20 +32,12 @@ NL_DEVICE void evaluate_pack(const Op& op, const V (&operands)[kInputs][kWidth],
   }
 }
 
-/// nvcc cannot pass a struct that takes no room, as a gated unit's.
-template <class Op>
-struct Passed {
-  Op op;
-  bool takes_room = true;
-};
-
 // A thread loads two packs of each input before it uses any, to keep the memory busy. The op comes
 // ready made, so that no thread works on the parameters.
 template <class Op, Pass kPass, int kOperands, class S, class Unguarded>
 __global__ void __launch_bounds__(kThreads, sizeof(S) == 8 ? 2 : 4)
-    dense_pass(const Passed<Op> passed, const DenseRun run, const Compute<S> flush_below,
+    dense_pass(const Op op, const DenseRun run, const Compute<S> flush_below,
                const Tolerance<Compute<S>> tolerance) {
-  const Op op = passed.op;
   using V = Vec<Compute<S>>;
   constexpr int kInputs = kOperands > 2 ? kOperands : 2;
   const int64_t first = first_item(kDensePacks);
@@ -99,7 +91,7 @@ bool launch_dense(const Queue& queue, const Kernel& kernel, const DenseRun& run)
           std::is_same_v<S, float> && scalar::kMayBeModerate<C::pass, Op, Vec<float>>;
       using Unguarded = std::conditional_t<kSkipsGuards, typename C::Unguarded, void>;
       queue.launch(dense_pass<Op, C::pass, C::operands, S, Unguarded>,
-                   grid_for(run.packs, kDensePacks), Passed<Op>{scalar::make_op<Op>(params)}, run,
+                   grid_for(run.packs, kDensePacks), scalar::make_op<Op>(params), run,
                    Compute<S>(params.flush_below), Tolerance<Compute<S>>::of(params.y_type));
     }
   });

@@ -146,6 +146,24 @@ def test_gates_are_wide_open_far_out(dtype):
         assert_same_bits(activation.backward(1.0, x=x), np.ones_like(x))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_fitted_curves_end_exactly_on_their_asymptotes(kernels, dtype):
+    x = np.arange(22, 86, dtype=dtype)
+    np.testing.assert_array_equal(nl.erf(np.r_[x / 3, -x / 3]), [1] * 64 + [-1] * 64)
+    np.testing.assert_array_equal(nl.tanh_shrink(np.r_[x, -x]), np.r_[x - 1, 1 - x])
+    np.testing.assert_array_equal(nl.tanh_shrink.backward(1.0, x=x), 1)
+    assert nl.erf(np.linspace(3, 7, 100_000, dtype=dtype)).max() == 1
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_pole_beside_a_derivative_that_has_only_overflowed(kernels, dtype):
+    least = np.finfo(dtype).smallest_subnormal
+    for activation in (nl.log, nl.logit):
+        for x, expected in (([0, 0.5], np.inf), ([least, 0], 2**20), ([0, least], np.inf)):
+            dx = activation.backward(least * 2**20, x=np.tile(x, 64).astype(dtype))
+            np.testing.assert_array_equal(dx[::2], expected)
+
+
 def test_a_clamps_ends_are_taken_in_the_type_of_y():
     y = nl.relu6(np.array([0.05, 1], np.float16), 0.1)  # The end rounds to below 0.1.
     dx = nl.relu6.backward(np.ones(2), y=y, threshold=0.1)
