@@ -23,7 +23,7 @@ class RowRun {
       : call_(call),
         params_(call.params),
         kernel_(selected_kernels().rows[call.op]->of<T>()),
-        layout_(call.x, call.row_rank, kernel_.traits.is_local, kernel_.is_light),
+        layout_(call.x, call.row_rank, needs_of(kernel_)),
         is_reduced_(call.reduction != Reduction::none),
         weights_(call.weights ? 1 : 0, layout_.length),
         shared_{shared_aux_row(0), shared_aux_row(1), shared_aux_row(2)},
@@ -121,6 +121,13 @@ class RowRun {
   }
 
  private:
+  static RowLayout::Needs needs_of(const RowKernel<T>& kernel) {
+    return {.is_local = kernel.traits.is_local,
+            .is_light = kernel.is_light,
+            .converts_halves = kernel.least_halves > 0,
+            .takes_runs = kernel.overlaps && !kernel.traits.is_value_gradient};
+  }
+
   /// Calls visit(its field, where the tile's rows start in the array of moments).
   void for_each_moment(const TileOrigin& origin, auto visit) const {
     const unsigned sums = kernel_.traits.moment_sums;

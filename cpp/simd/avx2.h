@@ -64,6 +64,13 @@ struct Native<float> {
     const __m128i high = _mm256_extracti128_si256(__m256i(words), 1);
     _mm_storeu_si128(static_cast<__m128i_u*>(to), _mm_packus_epi32(low, high));
   }
+  /// The upper halves of the words. A load that fills both lanes leaves only one shuffle to do.
+  static NL_INLINE Bits load_high_shorts(const void* from) {
+    const __m128i shorts = _mm_loadu_si128(static_cast<const __m128i_u*>(from));
+    constexpr Bits kPlaces{0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
+                           0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff};
+    return Bits(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(shorts), __m256i(kPlaces)));
+  }
   static NL_INLINE Reg load_float16(const void* from) {
     return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i_u*>(from)));
   }

@@ -23,6 +23,15 @@ NL_INLINE Words load_shorts(const void* from) {
   }
 }
 
+template <class Isa = Native<float>>
+NL_INLINE Words load_high_shorts(const void* from) {
+  if constexpr (requires { Isa::load_high_shorts(from); }) {
+    return Isa::load_high_shorts(from);
+  } else {
+    return load_shorts(from) << 16;
+  }
+}
+
 /// Each word is below 2^16.
 template <class Isa = Native<float>>
 NL_INLINE void store_shorts(void* to, Words words) {
@@ -45,9 +54,11 @@ NL_INLINE Words round_off(Words words, int bits) { return to_nearest(words, bits
 }  // namespace half_detail
 
 struct BFloat16 {
+  uint16_t bits;
+
   static NL_INLINE Floats load(const void* from) {
     using namespace half_detail;
-    return as_floats(load_shorts(from) << 16);
+    return as_floats(load_high_shorts(from));
   }
   static NL_INLINE void store(void* to, Floats x) {
     using namespace half_detail;
@@ -58,12 +69,19 @@ struct BFloat16 {
   }
 };
 
+/// For results whose NaNs have no low bits, which holds for any that come of bfloat16 operands.
+struct CleanBFloat16 : BFloat16 {
+  static NL_INLINE void store(void* to, Floats x) {
+    half_detail::store_shorts(to, half_detail::round_off(x.bits(0), 16));
+  }
+};
+
 /// A register of bfloat16 as two of floats, its even and its odd elements, which takes no shuffle.
 struct BFloat16Pairs {
   static NL_INLINE Floats widen(Floats pairs, bool odd) {
     return half_detail::as_floats(odd ? pairs.bits(0) & 0xffff0000 : pairs.bits(0) << 16);
   }
-  /// A NaN must have no low bits, which holds for any that comes of bfloat16 operands.
+  /// As for CleanBFloat16, a NaN must have no low bits.
   static NL_INLINE Floats narrow(Floats even, Floats odd) {
     using namespace half_detail;
     return as_floats(round_off(even.bits(0), 16) | (to_nearest(odd.bits(0), 16) & 0xffff0000));
@@ -71,6 +89,8 @@ struct BFloat16Pairs {
 };
 
 struct Float16 {
+  uint16_t bits;
+
   template <class Isa = Native<float>>
   static NL_INLINE Floats load(const void* from) {
     if constexpr (requires { Isa::load_float16(from); }) {

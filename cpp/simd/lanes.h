@@ -44,6 +44,21 @@ NL_INLINE void store_first(T* to, int64_t count, V values) {
   });
 }
 
+/// One of the structs of simd/half.h, which convert a register as they load and store it.
+template <class S>
+concept Half = sizeof(S) == 2;
+
+template <class V, Half S>
+NL_INLINE V load_halves(const S* from) {
+  return V::generate([&](int index) NL_LAMBDA { return S::load(from + index * V::width); });
+}
+
+template <class V, Half S>
+NL_INLINE void store_halves(S* to, V values) {
+  values.for_each_register([&](int index, auto part)
+                               NL_LAMBDA { S::store(to + index * V::width, part); });
+}
+
 template <class V, int... kLanes>
 NL_INLINE V lane_numbers(std::integer_sequence<int, kLanes...>) {
   static constexpr typename V::Scalar kNumbers[] = {kLanes...};
@@ -65,18 +80,26 @@ struct Place {
       return V::load(run + offset);
     }
   }
+  template <Half S>
+  NL_INLINE V load(const S* run, double fill = 0) const {
+    if constexpr (!kRagged) return load_halves<V>(run + offset);
+    S padded[V::size] = {};
+    memcpy(padded, run + offset, (count < V::size ? count : V::size) * sizeof(S));
+    return masked(load_halves<V>(padded), fill);
+  }
   /// Never faults, wherever that is.
-  NL_INLINE void prefetch(const T* run) const {
+  template <class S>
+  NL_INLINE void prefetch(const S* run) const {
 #pragma GCC unroll 4
-    for (size_t line = 0; line < sizeof(V); line += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(run) + offset * sizeof(T) + line));
+    for (size_t line = 0; line < V::size * sizeof(S); line += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(run) + offset * sizeof(S) + line));
     }
   }
-  /// With zeros in the lanes that do not exist.
-  NL_INLINE V masked(V values) const {
+  /// With `fill` in the lanes that do not exist.
+  NL_INLINE V masked(V values, double fill = 0) const {
     if constexpr (kRagged) {
       return select(lane_numbers<V>(std::make_integer_sequence<int, V::size>()) < T(count), values,
-                    0);
+                    fill);
     } else {
       return values;
     }
@@ -87,6 +110,13 @@ struct Place {
     } else {
       values.store(run + offset);
     }
+  }
+  template <Half S>
+  NL_INLINE void store(S* run, V values) const {
+    if constexpr (!kRagged) return store_halves(run + offset, values);
+    S padded[V::size];
+    store_halves(padded, values);
+    memcpy(run + offset, padded, (count < V::size ? count : V::size) * sizeof(S));
   }
 };
 

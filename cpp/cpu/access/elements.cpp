@@ -21,7 +21,10 @@ bool is_short_run(int64_t bytes) { return 16 <= bytes && bytes <= 64; }
 
 NL_INLINE void copy_short_run(const char* from, char* to, int64_t bytes) {
   const int64_t last = bytes - 16, near = std::min<int64_t>(16, last);
-  for (int64_t at : {int64_t{0}, near, last - near, last}) std::memcpy(to + at, from + at, 16);
+  const auto copy = [&](int64_t at) { std::memcpy(to + at, from + at, 16); };
+  copy(0), copy(near);
+  if (last > 32) copy(32);
+  copy(last);
 }
 
 template <class Word, bool kSwap>

@@ -22,7 +22,9 @@ constexpr int64_t kColumnBlock = 1024;
 constexpr int64_t kMinColumns = 8;
 
 /// Fewer elements would not pay for a tile of their own.
-constexpr int64_t kLeastNarrowTile = 1024, kLeastUncopiedTile = 128;
+constexpr int64_t kLeastNarrowTile = 1024;
+/// But from this width on they share a tile, since copies would gain them few lanes.
+constexpr int64_t kLeastSharedRoom = 16;
 constexpr int64_t kWidestNarrowTile = 256;
 /// A tile that goes through buffers stays in the first-level cache with them.
 constexpr int64_t kBufferedTileElements = 4096;
@@ -69,8 +71,7 @@ int64_t rows_side_by_side(const ArrayView& view, int first_row_axis, int64_t ste
 
 }  // namespace
 
-RowLayout::RowLayout(const ArrayView& lead, int row_rank, bool is_local, bool is_light)
-    : row_rank_(row_rank) {
+RowLayout::RowLayout(const ArrayView& lead, int row_rank, Needs needs) : row_rank_(row_rank) {
   const int first_row_axis = lead.rank() - row_rank;
   rows = lead.size_of_axes(0, first_row_axis);
   length = lead.size_of_axes(first_row_axis, lead.rank());
@@ -84,10 +85,11 @@ RowLayout::RowLayout(const ArrayView& lead, int row_rank, bool is_local, bool is
   const auto whole_vectors = [&](int64_t elements) {
     return std::clamp(elements / length / kStep * kStep, kStep, kMaxGroupRows);
   };
-  const bool shuns_copies = is_light && !is_half(lead.dtype) && first_row_axis > 0 &&
+  const bool is_converted_apart = is_half(lead.dtype) && !needs.converts_halves;
+  const bool shuns_copies = needs.is_light && !is_converted_apart && first_row_axis > 0 &&
                             lead.strides[first_row_axis - 1] == item_size(lead.dtype);
-  const int64_t least_narrow = shuns_copies && room >= 16 ? kLeastUncopiedTile : kLeastNarrowTile;
-  if (is_local) {
+  const int64_t least_narrow = needs.takes_runs && room >= kLeastSharedRoom ? 0 : kLeastNarrowTile;
+  if (needs.is_local) {
     kind = TileKind::rows;
     block_length = std::clamp<int64_t>(length, 1, kBufferedTileElements);
     group_rows = 1;
@@ -98,26 +100,27 @@ RowLayout::RowLayout(const ArrayView& lead, int row_rank, bool is_local, bool is
     outer_rank_ = inner_axis;
     block_length = length <= kLongestWholeRow / room ? length : kRowBlock / room / kStep * kStep;
     group_rows = run_ = inner_rows;
+    if (needs.takes_runs) group_runs = std::max<int64_t>(kBufferedTileElements / room / length, 1);
   } else if (length == 1 || (length > 1 && side_by_side > 0)) {
     kind = TileKind::columns;
     outer_rank_ = 0;
     if (length > 1 && side_by_side >= kStep) run_ = side_by_side;
     block_length = even_piece(length, kColumnBlock);
     group_rows = whole_vectors(shuns_copies ? kLightTileElements : kTileElements);
-  } else if (length > 1 && length <= (is_light ? 4 : kLongestTransposedRow)) {
+  } else if (length > 1 && length <= (needs.is_light ? 4 : kLongestTransposedRow)) {
     kind = TileKind::transposed;
     block_length = length;
     group_rows = whole_vectors(kBufferedTileElements);
   } else {
     kind = TileKind::rows;
     block_length = length <= kLongestWholeRow ? std::max<int64_t>(length, 1) : kRowBlock;
-    const int64_t elements = is_half(lead.dtype) ? kBufferedTileElements : kTileElements;
+    const int64_t elements = is_converted_apart ? kBufferedTileElements : kTileElements;
     group_rows = std::clamp<int64_t>(elements / std::max<int64_t>(length, 1), 1, kMaxGroupRows);
     if (group_rows > 4) group_rows -= group_rows % 4;
   }
   group_rows = std::min(run_, group_rows);
   groups_per_run_ = ceil_div(run_, group_rows);
-  groups = rows / run_ * groups_per_run_;
+  groups = ceil_div(rows / run_, group_runs) * groups_per_run_;
   blocks = rows * length == 0 ? 1 : ceil_div(length, block_length);
 }
 

@@ -22,10 +22,18 @@ enum class TileKind {
 /// A group of rows is one tile, or one for each block along them.
 class RowLayout {
  public:
+  /// What the tiles' shapes depend on, of a kernel.
+  struct Needs {
+    /// It takes its rows one by one, and loses nothing by short blocks.
+    bool is_local;
+    /// It computes so little that a copy would take as long.
+    bool is_light;
+    bool converts_halves;
+    /// Nothing is kept for each row, so that a tile may hold several runs.
+    bool takes_runs;
+  };
   /// The last `row_rank` axes make a row. The strides of `lead` decide the direction of the work.
-  /// An op that `is_local` takes its rows one by one, and loses nothing by short blocks. One
-  /// that `is_light` computes so little that a copy would take as long.
-  RowLayout(const ArrayView& lead, int row_rank, bool is_local, bool is_light);
+  RowLayout(const ArrayView& lead, int row_rank, Needs needs);
 
   /// Numbers an array's elements so that those of a tile come in one run, or for `columns` in one
   /// for each place along the rows.
@@ -36,10 +44,13 @@ class RowLayout {
   }
 
   int64_t first_row(int64_t group) const {
-    return group / groups_per_run_ * run_ + group % groups_per_run_ * group_rows;
+    return group / groups_per_run_ * group_runs * run_ + group % groups_per_run_ * group_rows;
   }
   int64_t rows_from(int64_t first_row) const {
     return std::min(group_rows, run_ - first_row % run_);
+  }
+  int64_t runs_from(int64_t first_row) const {
+    return group_runs == 1 ? 1 : std::min(group_runs, (rows - first_row) / run_);
   }
 
   int64_t rows, length;
@@ -49,10 +60,12 @@ class RowLayout {
   /// Whether a row runs along one axis, and so has one stride in each array.
   bool has_one_axis;
   int64_t group_rows, block_length;
+  /// A group of small `narrow` rows has so many runs, each of `group_rows`.
+  int64_t group_runs = 1;
   int64_t groups, blocks;
 
  private:
-  /// No group reaches from one run of so many rows into the next, where memory may jump.
+  /// Memory may jump from one run of so many rows to the next.
   int64_t run_, groups_per_run_;
   int row_rank_;
   /// How many of the other axes come before the row's, in the order of index().

@@ -155,7 +155,8 @@ class RowLoop {
   /// What is kept is in whole vectors, and a last bundle's rows each take a bundle's room.
   int64_t buffer_length() const {
     if (layout_.kind == TileKind::narrow)
-      return 2 * layout_.line_room * layout_.block_length + kStep;
+      return std::max<int64_t>(layout_.group_runs, 2) * layout_.line_room * layout_.block_length +
+             kStep;
     if (layout_.kind != TileKind::rows) return stride_ * layout_.block_length;
     const int64_t rows = layout_.group_rows + (layout_.block_length <= kShortRow ? 12 : 0);
     return rows * round_up(layout_.block_length, kStep) + kStep;
@@ -225,6 +226,7 @@ class RowLoop {
     }
   }
 
+  static int64_t size_of(const RowTile<T>& tile) { return tile.runs * tile.rows * tile.length; }
   static bool is_short(const RowTile<T>& tile) { return tile.length <= kShortRow; }
 
   Scratch<T> buffers(bool needed) const { return {parts_, needed ? buffer_length() : 0}; }
@@ -233,6 +235,7 @@ class RowLoop {
   RowTile<T> load(const TileOrigin& origin, int part) const {
     RowTile<T> tile{};
     tile.rows = layout_.rows_from(origin.row);
+    tile.runs = layout_.runs_from(origin.row);
     tile.length = std::min(layout_.block_length, layout_.length - origin.along);
     tile.columns = layout_.kind != TileKind::rows;
     tile.fields = fields_[origin.slot];
@@ -243,12 +246,13 @@ class RowLoop {
                              : is_short(tile) ? 16 * kShortRow
                                               : tile.length;
     if (keeps_) tile.kept = buffer(part, kKept);
+    if (kernel_.least_halves && find_halves(tile, origin)) return tile;
 
-    const int64_t own_stride = stride_in_arrays(tile, origin);
+    tile.storage = kTypeOf<T>;
+    const int64_t own_stride = stride_in_arrays(tile, origin, kTypeOf<T>);
     tile.stride = own_stride ? own_stride : stride_;
     const auto find = [&](const Elements& array) {
-      const int64_t count = tile.rows * (layout_.kind == TileKind::columns ? 1 : tile.length);
-      return own_stride ? array.find<T>(layout_.index(origin.row, origin.along), count) : nullptr;
+      return own_stride ? find_in(array, tile, origin, kTypeOf<T>) : nullptr;
     };
     const auto read = [&](const Elements& array, int which) {
       if (T* found = find(array)) return found;
@@ -286,15 +290,39 @@ class RowLoop {
     return tile;
   }
 
+  T* find_in(const Elements& array, const RowTile<T>& tile, const TileOrigin& origin,
+             DType as) const {
+    const int64_t count = layout_.kind == TileKind::columns ? tile.rows : size_of(tile);
+    return static_cast<T*>(array.find(layout_.index(origin.row, origin.along), count, as));
+  }
+
+  /// Whether the kernel can take the tile where it lies in 16-bit arrays, without ragged vectors.
+  bool find_halves(RowTile<T>& tile, const TileOrigin& origin) const {
+    const DType type = arrays_.x.dtype();
+    if (!is_half(type) || !arrays_.out) return false;
+    if ((tile.columns ? tile.rows : tile.length) < kernel_.least_halves) return false;
+    tile.storage = type;
+    tile.stride = stride_in_arrays(tile, origin, type);
+    T* const x = find_in(arrays_.x, tile, origin, type);
+    T* const other = find_in(*arrays_.other, tile, origin, type);
+    T* const out = find_in(*arrays_.out, tile, origin, type);
+    if (!tile.stride || !x || !other || !out || (tile.columns && (out == x || out == other)))
+      return false;
+    tile.x = x, tile.other = other, tile.out = out;
+    return true;
+  }
+
   /// The stride with which a tile can be used where it lies, or 0 if it has to be copied.
-  int64_t stride_in_arrays(const RowTile<T>& tile, const TileOrigin& origin) const {
+  int64_t stride_in_arrays(const RowTile<T>& tile, const TileOrigin& origin, DType as) const {
     if (layout_.kind == TileKind::transposed) return 0;
     if (layout_.kind != TileKind::columns || layout_.length == 1) return stride_;
     if (!layout_.has_one_axis || (writes_ && !arrays_.out)) return 0;
     const auto stride_in = [&](const Elements& array) -> int64_t {
-      const T* first = array.find<T>(layout_.index(origin.row, 0), tile.rows);
-      const T* second = array.find<T>(layout_.index(origin.row, 1), tile.rows);
-      return first && second ? second - first : 0;
+      const auto line = [&](int64_t i) {
+        return static_cast<char*>(array.find(layout_.index(origin.row, i), tile.rows, as));
+      };
+      const char *first = line(0), *second = line(1);
+      return first && second ? (second - first) / item_size(as) : 0;
     };
     const int64_t stride = stride_in(arrays_.x);
     for (const auto* array :
@@ -306,7 +334,7 @@ class RowLoop {
 
   void copy_in(const Elements& array, const RowTile<T>& tile, const TileOrigin& origin, int part,
                T* to) const {
-    const int64_t first = layout_.index(origin.row, origin.along), count = tile.rows * tile.length;
+    const int64_t first = layout_.index(origin.row, origin.along), count = size_of(tile);
     if (layout_.kind == TileKind::columns) {
       array.copy_lines_to(to, lines_of(tile, first));
     } else if (layout_.kind == TileKind::transposed) {
@@ -319,7 +347,7 @@ class RowLoop {
 
   void copy_out(const RowTile<T>& tile, const TileOrigin& origin, int part) const {
     const Elements& out = *arrays_.out;
-    const int64_t first = layout_.index(origin.row, origin.along), count = tile.rows * tile.length;
+    const int64_t first = layout_.index(origin.row, origin.along), count = size_of(tile);
     if (layout_.kind == TileKind::columns) {
       out.copy_lines_from(tile.out, lines_of(tile, first));
     } else if (layout_.kind == TileKind::transposed) {

@@ -47,7 +47,7 @@ struct Stages {
       if constexpr (requires { sweep.fill_aligned(sweep.tile.out, value, true); }) {
         sweep.fill_aligned(sweep.tile.out, value, Function::may_repeat);
       } else {
-        sweep.fill(sweep.tile.out, value, kNothing, kNothing);
+        sweep.fill(f.stored(sweep.tile.out), value, kNothing, kNothing);
       }
     }
   }
@@ -66,7 +66,7 @@ NL_INLINE void run_overlapped(Function f, int64_t count, int64_t lag, Make make)
     result.finish(), maximum.start(), sums.start();
     // The result comes before the sums, which overwrite what was kept for it.
     result.sweep.fill(
-        sums.sweep.tile.out, [&](auto at) NL_LAMBDA { return result.value(at); },
+        f.stored(sums.sweep.tile.out), [&](auto at) NL_LAMBDA { return result.value(at); },
         [&](auto position) NL_LAMBDA {
           maximum.visit(maximum.sweep.cursor(position));
           sums.visit(sums.sweep.cursor(position));
@@ -106,57 +106,6 @@ NL_INLINE void run_in_batches(Function f, int64_t count, int64_t batch, Make mak
   }
 }
 
-/// Many rows side by side, with little to compute: goes along memory through all the sweeps, a
-/// block of places at a time. Sweep by sweep, each place would be a stream of its own, and streams
-/// that are a power of two apart evict each other. The bits are the same.
-template <class Function, class Make>
-NL_INLINE void run_along_memory(Function f, int64_t count, Make make) {
-  using S = Stages<Function, decltype(make(0, 0))>;
-  constexpr int64_t kSweeps = 64;
-  const auto& tile = make(0, 0).tile;
-  // A narrow tile fetches its result during the sums, and the next tile during the result.
-  const int64_t next = tile.line_room ? tile.length * tile.stride : 0;
-  decltype(S::Sums::totals) totals[kSweeps];
-  for (int64_t first = 0; first < count; first += kSweeps) {
-    const auto for_each_piece = [&](int64_t places, auto visit) NL_LAMBDA {
-      for (int64_t begin = 0; begin < tile.length; begin += places) {
-        const int64_t end = begin + places < tile.length ? begin + places : tile.length;
-        for (int64_t i = 0; i < kSweeps && first + i < count; ++i) {
-          const auto sweep = make(first + i, 0);
-          const auto for_each_place = [&](auto take) NL_LAMBDA {
-            for (int64_t at = begin; at < end; ++at)
-              take(sweep.cursor(Position<Fit::whole>{at, 1}));
-          };
-          visit(sweep, for_each_place, totals[i], begin == 0, end == tile.length);
-        }
-      }
-    };
-    for_each_piece(kPlainTerms, [&](auto sweep, auto for_each_place, auto& so_far, bool is_first,
-                                    bool is_last) NL_LAMBDA {
-      typename S::Sums sums{f.op, sweep};
-      sums.start();
-      for_each_place([&](auto at) NL_LAMBDA {
-        if (next) at.prefetch(tile.out);
-        sums.visit(at);
-      });
-      sums.for_each([&](int i) NL_LAMBDA {
-        auto& own = sums.totals[i];
-        if (!is_first) own.sum = so_far[i].sum, own.lost = so_far[i].lost;
-        if (!is_last) own.carry(), so_far[i].sum = own.sum, so_far[i].lost = own.lost;
-      });
-      if (is_last) sums.finish();
-    });
-    for_each_piece(4, [&](auto sweep, auto for_each_place, auto&, bool, bool) NL_LAMBDA {
-      typename S::Result result{f, sweep};
-      for_each_place([&](auto at) NL_LAMBDA {
-        if (next) at.prefetch(tile.x + next);
-        if (next && tile.other) at.prefetch(tile.other + next);
-        at.store(tile.out, result.value(at));
-      });
-    });
-  }
-}
-
 /// Each kind of sweep is a function of its own, which keeps rare ones out of the others' registers
 /// and the compiler's time short. The op is made here, so that its vectors are known to be uniform.
 template <class Function, class T>
@@ -171,93 +120,6 @@ __attribute__((noinline)) void out_of_line(const Params& params, const cpu::RowT
 template <class V>
 NL_INLINE int64_t kept_room(int64_t length, int64_t step) {
   return (length + step - 1) / step * V::size;
-}
-
-template <class Function, class T>
-NL_INLINE void run_columns(const Params& params, const cpu::RowTile<T>& given) {
-  using V = typename Function::V;
-  using Tile = cpu::RowTile<T>;
-  if (given.line_room && 2 * given.line_room <= V::size) {
-    return out_of_line<Function>(params, given, [](Function f, Tile& tile) NL_LAMBDA {
-      run_in_batches(f, 1, 1, [&](int64_t, int64_t) NL_LAMBDA {
-        return FoldedColumns<V>{tile, V::size / tile.line_room};
-      });
-    });
-  }
-  // Where the inputs stay as they are, a last whole vector can take some rows a second time.
-  const int64_t last = given.rows - V::size;
-  const bool repeats = Function::may_repeat && last > 0 &&
-                       (!given.out || (given.out != given.x && given.out != given.other));
-  const int64_t whole = (given.rows + (repeats ? V::size - 1 : 0)) / V::size;
-  out_of_line<Function>(params, given, [=](Function f, Tile& tile) NL_LAMBDA {
-    const int64_t each = kept_room<V>(tile.length, 1);
-    const auto sweep = [&](int64_t i, int64_t slot) NL_LAMBDA {
-      return Columns<V, false>{tile, i * V::size < last ? i * V::size : last, slot * each};
-    };
-    if constexpr (Function::may_go_along_memory) {
-      if (tile.length >= 6 && tile.does_sums && tile.out) {
-        tile.prefetch_distance = 0;
-        return run_along_memory(f, whole, sweep);
-      }
-    }
-    run_in_batches<Function::overlaps>(f, whole, 1, sweep);
-  });
-  if (whole * V::size >= given.rows) return;
-  out_of_line<Function>(params, given, [=](Function f, Tile& tile) NL_LAMBDA {
-    run_in_batches(f, 1, 1, [&](int64_t, int64_t) NL_LAMBDA {
-      return Columns<V, true>{tile, whole * V::size, 0};
-    });
-  });
-}
-
-template <class Function, bool kFitOne, class T>
-NL_INLINE void run_bundles(const Params& params, const cpu::RowTile<T>& given) {
-  using V = typename Function::V;
-  out_of_line<Function>(params, given, [](Function f, cpu::RowTile<T>& tile) NL_LAMBDA {
-    const int64_t whole = tile.rows / V::registers, count = whole + tile.rows % V::registers;
-    const int64_t each = kFitOne ? V::size : kept_room<V>(tile.length, V::width);
-    Register<T> ends[kBatchSums] = {0, 0};
-    const auto sweep = [&](int64_t i, int64_t slot) NL_LAMBDA {
-      const int64_t first_row = i < whole ? i * V::registers : whole * (V::registers - 1) + i;
-      return RowBundle<V, kFitOne>{{ends}, tile, first_row, i < whole, slot * each};
-    };
-    run_in_batches(f, count, 1 + kBatchElements / each, sweep);
-    if constexpr (Function::adds_to_batch) sweep(0, 0).add_ends();
-  });
-}
-
-template <class Function, Fit kEnd, bool kAligns, class T>
-NL_INLINE void run_single_rows(const Params& params, const cpu::RowTile<T>& given) {
-  using V = typename Function::V;
-  out_of_line<Function>(params, given, [](Function f, cpu::RowTile<T>& tile) NL_LAMBDA {
-    const int64_t each = kept_room<V>(tile.length, V::size);
-    V ends[kBatchSums] = {0, 0};
-    const auto sweep = [&](int64_t i, int64_t slot) NL_LAMBDA {
-      return SingleRow<V, kEnd, kAligns>{{ends}, tile, i, slot * each};
-    };
-    run_in_batches<Function::overlaps>(f, tile.rows, 1 + kBatchElements / (each + 1), sweep);
-    if constexpr (Function::adds_to_batch) sweep(0, 0).add_ends();
-  });
-}
-
-template <class Wide, class T>
-NL_INLINE void run_stages(const Params& params, const cpu::RowTile<T>& given) {
-  using Function = typename Wide::ForLongSweeps;
-  using V = typename Function::V;
-  if constexpr (Wide::has_columns) {
-    if (given.columns) return run_columns<Function>(params, given);
-  }
-  if constexpr (!Wide::kIsTuned) {
-    run_single_rows<Function, Fit::ragged, false>(params, given);
-  } else if (given.length <= V::width) {
-    run_bundles<Wide, true>(params, given);
-  } else if (given.length <= Wide::kMaxBundled * V::width) {
-    run_bundles<Wide, false>(params, given);
-  } else if (!Wide::has_sums_stage && given.length < kLeastAligned && !given.stream) {
-    run_single_rows<Function, Fit::overlapping, Wide::has_sums_stage>(params, given);
-  } else {
-    run_single_rows<Function, Fit::overlapping, true>(params, given);
-  }
 }
 
 }  // namespace nonlin::NL_ISA

@@ -2,8 +2,9 @@
 // result. The build gives each op a translation unit of its own, which calls row_kernels().
 #pragma once
 
-#include "cpu/kernels/pipeline.h"
 #include "cpu/kernels/rescaling.h"
+#include "cpu/kernels/sweep_choice.h"
+#include "simd/half.h"
 
 namespace nonlin::NL_ISA {
 namespace {
@@ -13,7 +14,8 @@ using namespace cpu;
 /// An op that rescales runs its stages apart. Each part is compiled without the others' branches.
 enum class Part { all, sums, fewer_sums, result };
 
-template <template <class> class Function, class Vector, Part kPart = Part::all>
+template <template <class> class Function, class Vector, Part kPart = Part::all,
+          class Storage = typename Vector::Scalar>
 struct RowStages {
   using V = Vector;
   using T = typename V::Scalar;
@@ -35,7 +37,9 @@ struct RowStages {
       Function,
       Vec<T,
           kIsCheap && has_result_stage && !kTraits.is_local && kInterleave >= 2 ? 2 : kInterleave>,
-      kPart>;
+      kPart, Storage>;
+  /// With one register, the chains of an exponential would run at half the speed.
+  using ForLeftovers = RowStages<Function, Vec<T, kInterleave == 1 ? 1 : 2>, kPart, Storage>;
   static constexpr bool has_sums_stage = kPart != Part::result;
   /// A bit for each sum of Part::fewer_sums: those that are not known, or else the first.
   static constexpr unsigned kFewerSums = kTraits.has_other ? ~kTraits.moment_sums : 1;
@@ -50,6 +54,8 @@ struct RowStages {
   static constexpr bool may_go_along_memory = overlaps && kIsCheap && !Info::keeps && may_repeat;
   static constexpr bool kFinishesByBlock = Info::keeps && kTraits.needs_max && kTraits.sums == 1 &&
                                            !Info::has_value && !kTraits.is_value_gradient;
+  static constexpr bool kConvertsHalves = kIsTuned && V::is_single && kTraits.converts_halves;
+  static constexpr bool may_align = !Half<Storage>;
   static constexpr bool kMasks = kTraits.neutral_x != kTraits.neutral_x;
   static constexpr double kPadding = kTraits.needs_max ? -V::infinity
                                      : kMasks          ? 0
@@ -57,6 +63,11 @@ struct RowStages {
 
   const Op& op;
   const Params& params;
+
+  static NL_INLINE const Storage* stored(const T* array) {
+    return reinterpret_cast<const Storage*>(array);
+  }
+  static NL_INLINE Storage* stored(T* array) { return reinterpret_cast<Storage*>(array); }
 
   template <int kWhich>
   static NL_INLINE V aux_input(auto sweep, auto at) {
@@ -73,11 +84,12 @@ struct RowStages {
 
   static NL_INLINE Element<V> element(auto sweep, auto at) {
     const RowTile<T>& tile = sweep.tile;
-    Element<V> e{at.load(tile.x, kPadding),
+    Element<V> e{at.load(stored(tile.x), kPadding),
                  0,
                  {aux_input<0>(sweep, at), aux_input<1>(sweep, at), aux_input<2>(sweep, at)}};
     e.has_mask = tile.aux[0].data || at.is_ragged;
-    if (kTraits.has_other && (!kTraits.has_labels || tile.other)) e.other = at.load(tile.other);
+    if (kTraits.has_other && (!kTraits.has_labels || tile.other))
+      e.other = at.load(stored(tile.other));
     return e;
   }
 
@@ -148,9 +160,9 @@ struct RowStages {
     Sweep sweep;
     typename Info::Known about_row = known(sweep);
     /// A result that goes past the caches needs no fetching, and keeps the memory busy by itself.
-    const T* written = sweep.tile.out && !sweep.tile.stream
-                           ? sweep.tile.out
-                           : sweep.tile.x + sweep.tile.prefetch_distance;
+    const Storage* written = sweep.tile.out && !sweep.tile.stream
+                                 ? stored(sweep.tile.out)
+                                 : stored(sweep.tile.x) + sweep.tile.prefetch_distance;
     /// An initializer would be a loop, and keep them in memory.
     struct Totals {
       typename Sweep::Total each[kTraits.sums];
@@ -167,8 +179,8 @@ struct RowStages {
       if (Info::rescales) {
         at.prefetch(written);
       } else if ((Sweep::is_strided || !kIsCheap || kTraits.is_local) && tile.prefetch_distance) {
-        at.prefetch(tile.x + tile.prefetch_distance);
-        if (kIsCheap && kTraits.has_other) at.prefetch(tile.other + tile.prefetch_distance);
+        at.prefetch(stored(tile.x) + tile.prefetch_distance);
+        if (kIsCheap && kTraits.has_other) at.prefetch(stored(tile.other) + tile.prefetch_distance);
         at.prefetch(written);
       }
       V terms[kTraits.sums];
@@ -245,6 +257,12 @@ struct RowStages {
         run_stages<RowStages<Function, V, Part::sums>>(params, chunk);
       });
     } else {
+      if constexpr (kConvertsHalves) {
+        if (tile.storage == DType::float16)
+          return run_stages<RowStages<Function, V, kPart, Float16>>(params, tile);
+        if (tile.storage == DType::bfloat16)
+          return run_stages<RowStages<Function, V, kPart, CleanBFloat16>>(params, tile);
+      }
       run_once(params, tile);
     }
   }
@@ -316,7 +334,8 @@ struct RowStages {
             Info::rescales,
             overlaps,
             may_go_along_memory,
-            kFinishesByBlock};
+            kFinishesByBlock,
+            kConvertsHalves ? ForLongSweeps::V::size + 1 : 0};
   }
 };
 

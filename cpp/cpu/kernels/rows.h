@@ -44,11 +44,15 @@ struct RowTile {
   /// If not 0, the columns are packed, and are summed as if there were this many, which is no
   /// fewer.
   int64_t line_room;
+  /// So many tiles like this one follow each other, packed, and take turns with its fields.
+  int64_t runs;
   /// With both the tile holds its rows whole, and they are finished even if there is no `out`.
   bool does_sums, does_result;
   /// The fields already hold the op's moment_sums.
   bool knows_moments;
 
+  /// The type in which `x`, `other` and `out` really lie. It is T, unless the op `converts_halves`.
+  DType storage;
   /// All but `x` may be null.
   const T *x, *other;
   RowAux<T> aux[kMaxAux];
@@ -82,6 +86,8 @@ struct RowKernel {
   /// Whether merge() leaves each block the row's sum relative to the block's own maximum. What the
   /// block has kept then still holds.
   bool finishes_by_block;
+  /// If the kernel converts halves: how many have to lie together for whole vectors. Otherwise 0.
+  int least_halves;
 };
 
 struct RowKernels {

@@ -165,7 +165,7 @@ struct RowBundle : AlongRows<RowBundle<V, kFitOne>, typename V::Scalar, V::width
     int64_t offset, step, count, kept, in_order, along;
 
     NL_INLINE Cursor<R, kFit> in(int index) const { return {{offset + index * step, count}, 0, 0}; }
-    NL_INLINE V load(const T* run, double fill = 0) const {
+    NL_INLINE V load(const auto* run, double fill = 0) const {
       return V::generate([&](int index) NL_LAMBDA { return in(index).load(run, fill); });
     }
     NL_INLINE V masked(V x) const {
@@ -174,11 +174,11 @@ struct RowBundle : AlongRows<RowBundle<V, kFitOne>, typename V::Scalar, V::width
     NL_INLINE V once(V x) const {
       return V::generate([&](int index) NL_LAMBDA { return in(0).once(R::of(x.r[index])); });
     }
-    NL_INLINE void store(T* run, V values) const {
+    NL_INLINE void store(auto* run, V values) const {
       values.for_each_register([&](int index, R part) NL_LAMBDA { in(index).store(run, part); });
     }
     /// The bundle's memory in its own order, which is not the order of the cursors.
-    NL_INLINE void prefetch(const T* run) const {
+    NL_INLINE void prefetch(const auto* run) const {
       if constexpr (!is_ragged) Place<V, false>{in_order, V::size}.prefetch(run);
     }
   };
@@ -359,8 +359,8 @@ struct FoldedColumns {
   };
   template <Fit kFit>
   struct FoldedCursor : Cursor<V, kFit> {
-    NL_INLINE void store(T* run, V values) const {
-      store_first(run + this->offset, this->count, values);
+    NL_INLINE void store(auto* run, V values) const {
+      Place<V, true>{this->offset, this->count}.store(run, values);
     }
   };
 

@@ -56,6 +56,9 @@ struct RowTraits {
   bool is_local = false;
   /// To keep the build short, a CPU gives it only the general loops.
   bool is_rare = false;
+  /// It computes so little that a CPU converts 16-bit arrays in its registers, and not apart. It
+  /// has no inputs but x and `other`.
+  bool converts_halves = false;
   /// Its finish() reads `dvalue` though the row has no value, which costs a GPU registers.
   bool is_value_gradient = false;
   /// Its last sum is a MeanOfSums's shrunk one. A CPU takes that only once a value is not finite.

@@ -79,7 +79,7 @@ template <class V, bool kLog>
 struct SoftmaxGradient {
   /// The second sum counts the probabilities that are not 0.
   static constexpr RowTraits traits = {
-      .sums = 2, .has_other = true, .neutral_x = kLog ? -V::infinity : 0};
+      .sums = 2, .has_other = true, .converts_halves = true, .neutral_x = kLog ? -V::infinity : 0};
   struct Row {
     V sum;
     MaskOf<V> is_all_zero;

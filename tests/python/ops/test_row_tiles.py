@@ -1,5 +1,6 @@
 """The functions over rows, on each kind of tile that the CPU cuts them into."""
 
+import ml_dtypes
 import nonlin as nl
 import numpy as np
 import pytest
@@ -22,7 +23,10 @@ VERY_SHORT = [(1031, length) for length in range(2, 10)]
 FEW_SIDE_BY_SIDE = [(2, 600 + count, count) for count in (2, 3, 5, 8, 16, 17, 32, 33, 65, 255)]
 FEW_AND_LONG = [(1, 40_001, 2), (2, 14_003, 5), (2, 6000, 4, 3)]
 MANY_SIDE_BY_SIDE = [(2, 30, 300), (2, 1100, 257), (70, 21, 9)]
+#: Several runs share a tile, and the last tile has fewer.
+SMALL_RUNS = [(61, 9, 16), (37, 13, 17), (23, 33, 16), (19, 11, 41), (7, 10, 83)]
 SHAPES = SINGLE_ELEMENTS + VERY_SHORT + FEW_SIDE_BY_SIDE + FEW_AND_LONG + MANY_SIDE_BY_SIDE
+SHAPES += SMALL_RUNS
 every_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
 
 
@@ -58,7 +62,9 @@ def test_every_function(shape, dtype):
 
 
 @every_type
-@pytest.mark.parametrize("shape", [(300, 3), (2, 700, 5), (1, 9000, 9), (2, 12, 300)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(300, 3), (2, 700, 5), (1, 9000, 9), (2, 12, 300), (37, 13, 17)], ids=str
+)
 def test_every_layout_in_and_out(shape, dtype):
     for layout in LAYOUTS.values():
         x = layout(normal(shape, dtype))
@@ -68,6 +74,39 @@ def test_every_layout_in_and_out(shape, dtype):
         for other in LAYOUTS.values():
             assert_same_bits(nl.softmax(x, 1, out=other(np.zeros(shape, dtype))), y)
         assert_same_bits(nl.softmax(x, 1, out=x), y)
+
+
+@pytest.mark.parametrize(
+    "shape", [*SHAPES, (9, 17), (9, 33), (9, 200), (3, 5001), (2, 70_001)], ids=str
+)
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.usefixtures("isa")
+def test_a_backward_that_reads_16_bits_where_they_lie(shape, dtype):
+    x, dy = normal(shape, dtype), normal(shape, dtype, 1)
+    assert_right_backwards(x, dy)
+    dy[0, 0], dy[-1, -1] = np.nan, np.inf
+    for layer in (nl.softmax, nl.log_softmax):
+        y = layer(x, 1)
+        # Bytes in the other order go through a buffer.
+        swapped = dy.byteswap().view(dy.dtype.newbyteorder()) if dtype is np.float16 else dy
+        wide = layer.backward(dy.astype(np.float32), y=y.astype(np.float32), axis=1)
+        for gradient, out in ((dy, None), (swapped, None), (in_place := dy.copy(), in_place)):
+            dx = layer.backward(gradient, y=y, axis=1, out=out)
+            np.testing.assert_array_equal(dx.astype(float), wide.astype(dtype).astype(float))
+
+
+@pytest.mark.parametrize("shape", SMALL_RUNS, ids=str)
+@pytest.mark.usefixtures("isa")
+def test_each_run_of_a_tile_has_its_own_mask(shape):
+    x, dy = normal(shape), normal(shape, seed=1)
+    mask = np.random.default_rng(0).random(shape) < 0.7
+    mask[:, 0] = True
+    terms = np.exp(x.astype(float)) * mask
+    expected = terms / terms.sum(1, keepdims=True)
+    y = nl.softmax(x, 1, where=mask)
+    assert_close(y, expected, np.float32)
+    dx = nl.softmax.backward(dy, y=y, axis=1, where=mask)
+    assert_close(dx, expected * (dy - (expected * dy).sum(1, keepdims=True)), np.float32, scale=1)
 
 
 @every_shape
