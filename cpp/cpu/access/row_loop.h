@@ -240,6 +240,8 @@ class RowLoop {
     tile.columns = layout_.kind != TileKind::rows;
     tile.fields = fields_[origin.slot];
     tile.pitch = pitch_;
+    tile.fits_cache =
+        !should_stream(layout_.rows * layout_.length, 2 + !!arrays_.other, kTypeOf<T>);
     tile.line_room = layout_.line_room;
     tile.prefetch_distance = tile.line_room   ? tile.rows * tile.length
                              : tile.columns   ? 3 * kStep
@@ -285,7 +287,7 @@ class RowLoop {
       const bool has_whole_lines = (uintptr_t(found) | tile.stride * sizeof(T)) % kCacheLine == 0;
       tile.stream = found && found != tile.x && found != tile.other && !tile.columns &&
                     (has_whole_lines ? !is_short(tile) : tile.length >= kLeastUnalignedStream) &&
-                    should_stream(layout_.rows * layout_.length, 2 + !!arrays_.other, kTypeOf<T>);
+                    !tile.fits_cache;
     }
     return tile;
   }

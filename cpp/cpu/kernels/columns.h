@@ -8,19 +8,24 @@ namespace nonlin::NL_ISA {
 /// Fewer elements would not pay for combining the lanes of folded columns.
 inline constexpr int64_t kLeastFolded = 512;
 
-/// Many rows side by side, with little to compute: goes along memory through all the sweeps, a
-/// place at a time, which the hardware's prefetching follows best. Sweep by sweep, each place would
-/// be a stream of its own. The bits are the same.
+/// Many rows side by side, with little to compute, go along memory through all their sweeps, a
+/// place at a time. Sweep by sweep, each place would be a stream of its own. The bits are the same.
 template <class Function, class Make>
-NL_INLINE void run_along_memory(Function f, int64_t count, Make make) {
-  using S = Stages<Function, decltype(make(0, 0))>;
-  constexpr int64_t kSweeps = 64;
-  const auto& tile = make(0, 0).tile;
-  decltype(S::Sums::totals) totals[kSweeps];
-  for (int64_t first = 0; first < count; first += kSweeps) {
-    const int64_t sweeps = count - first < kSweeps ? count - first : kSweeps;
+struct AlongMemory {
+  using S = Stages<Function, decltype(std::declval<Make>()(0, 0))>;
+  static constexpr int64_t kMostSweeps = 64;
+
+  Function f;
+  Make make;
+  int64_t first, count;
+  const cpu::RowTile<typename Function::T>& tile = make(0, 0).tile;
+  /// The hardware's own prefetching does not follow short lines with gaps between them.
+  int64_t ahead = tile.stride > tile.rows&& tile.rows <= 512 ? 4 * tile.stride : 0;
+
+  NL_INLINE void add_up() const {
+    decltype(S::Sums::totals) totals[kMostSweeps];
     const auto for_each_total = [&](auto visit) NL_LAMBDA {
-      for (int64_t i = 0; i < sweeps; ++i) {
+      for (int64_t i = 0; i < count; ++i) {
         typename S::Sums sums{f.op, make(first + i, 0)};
         sums.for_each([&](int which) NL_LAMBDA { visit(totals[i][which], sums.sweep, which); });
       }
@@ -29,9 +34,10 @@ NL_INLINE void run_along_memory(Function f, int64_t count, Make make) {
     for (int64_t place = 0; place < tile.length; ++place) {
       if (place > 0 && place % kPlainTerms == 0)
         for_each_total([](auto& total, auto...) NL_LAMBDA { total.carry(); });
-      for (int64_t i = 0; i < sweeps; ++i) {
+      for (int64_t i = 0; i < count; ++i) {
         typename S::Sums sums{f.op, make(first + i, 0)};
         auto at = sums.sweep.cursor(Position<Fit::whole>{place, 1});
+        if (ahead) at.prefetch(f.stored(tile.x) + ahead), at.prefetch(f.stored(tile.other) + ahead);
         sums.for_each([&](int k) NL_LAMBDA { sums.totals[k].block = totals[i][k].block; });
         sums.visit(at);
         sums.for_each([&](int k) NL_LAMBDA { totals[i][k].block = sums.totals[k].block; });
@@ -39,14 +45,36 @@ NL_INLINE void run_along_memory(Function f, int64_t count, Make make) {
     }
     for_each_total([](auto& total, auto sweep, int which)
                        NL_LAMBDA { sweep.put_sum(cpu::kSums + which, total); });
+  }
+
+  NL_INLINE void write_result() const {
     for (int64_t place = 0; place < tile.length; ++place) {
-      for (int64_t i = 0; i < sweeps; ++i) {
+      for (int64_t i = 0; i < count; ++i) {
         typename S::Result result{f, make(first + i, 0)};
         auto at = result.sweep.cursor(Position<Fit::whole>{place, 1});
+        if (ahead) at.prefetch(f.stored(tile.out) + ahead);
         at.store(f.stored(tile.out), result.value(at));
       }
     }
   }
+};
+
+template <class Function, class Make>
+NL_INLINE void run_along_memory(Function f, int64_t count, Make make) {
+  constexpr int64_t kMost = AlongMemory<Function, Make>::kMostSweeps;
+  for (int64_t first = 0; first < count; first += kMost) {
+    AlongMemory<Function, Make> some{f, make, first, count - first < kMost ? count - first : kMost};
+    if (some.tile.does_sums) some.add_up();
+    if (some.tile.does_result && some.tile.out) some.write_result();
+  }
+}
+
+/// Whether sweeps that overlap their stages beat going along memory. The caches keep up with a few
+/// dozen streams, unless those are a power of two apart. Main memory does not.
+template <class T>
+NL_INLINE bool has_few_streams(const cpu::RowTile<T>& tile) {
+  return tile.length < 6 || (tile.rows <= 64 && tile.length * tile.stride <= 4096) ||
+         (tile.fits_cache && tile.length <= 32 && tile.stride % 128 != 0);
 }
 
 /// As out_of_line(), for each of the tile's packed runs in turn.
@@ -84,8 +112,7 @@ NL_INLINE int64_t run_whole_columns(const Params& params, const cpu::RowTile<T>&
       return Columns<V, false>{tile, row < last ? row : last, slot * each};
     };
     if constexpr (Function::may_go_along_memory) {
-      const bool is_small = tile.rows <= 64 && tile.length * tile.stride <= 4096;
-      if (tile.length >= 6 && !is_small && tile.does_sums && tile.out) {
+      if (!has_few_streams(tile)) {
         tile.prefetch_distance = 0;
         return run_along_memory(f, count, sweep);
       }

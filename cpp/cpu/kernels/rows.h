@@ -61,6 +61,8 @@ struct RowTile {
   /// For what reduce() returns, in an order of its own.
   T* kept;
   T* out;
+  /// Whether the call's whole arrays fit the last-level cache.
+  bool fits_cache;
   /// Write `out` past the caches. The caller fences.
   bool stream;
   /// How many elements ahead to fetch the inputs, or 0 to leave that to the hardware.

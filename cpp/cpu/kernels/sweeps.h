@@ -31,7 +31,7 @@ template <class Part>
 struct BlockSum {
   Part block, sum, lost;
 
-  NL_INLINE void clear() { block = sum = lost = 0; }
+  NL_INLINE void clear() { block = 0, sum = 0, lost = 0; }
   template <class V>
   NL_INLINE void add(V terms) {
     if constexpr (std::is_same_v<V, Part>) {
