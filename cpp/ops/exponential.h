@@ -61,10 +61,9 @@ struct Elu {
     return select(x > 0, slope * x, alpha * expm1(clamp_tails(x, -kNegligibleExp<V>, 0)));
   }
   NL_INLINE V first(V x) const { return select(x > 0, slope, second(x)); }
-  /// Anything for an x > 0.
   NL_INLINE V second(V x) const {
     if (V::has_exponent_instructions || !has_modest_alpha) return times_exp(scaled_alpha, x);
-    return LiftedExp<V>(x).lifted * (alpha * (1 / LiftedExp<V>::lift));
+    return LiftedExp<V>(min(x, 0)).lifted * (alpha * (1 / LiftedExp<V>::lift));
   }
   NL_INLINE MaskOf<V> straight(V x) const { return x > 0; }
 };

@@ -138,7 +138,9 @@ struct Erf {
       return u / quick_sqrt(fma(u, u, 1));
     }
   }
-  NL_INLINE V first(V x) const { return bell(clamp_high_tail(abs(x), kBellLimit)).value(); }
+  NL_INLINE V first(V x) const {
+    return lowered(bell(clamp_high_tail(abs(x), kBellLimit)).lifted());
+  }
   NL_INLINE V second(V x) const {
     V a = min(abs(x), kBellLimit);
     return flip_sign((bell(a) * (-2 * a)).value(), x);
