@@ -76,6 +76,12 @@ NL_INLINE V reduced_by_ln2(V t, V n) {
   return fma(n, -kLn2Low<V>, fma(n, -kLn2High<V>, t));
 }
 
+/// a b - n ln 2.
+template <class V>
+NL_INLINE V reduced_by_ln2(V a, V b, V n) {
+  return fma(n, -kLn2Low<V>, fma(a, b, n * -kLn2High<V>));
+}
+
 /// The next three take |t| up to twice kScaledExpLimit.
 template <class V>
 NL_INLINE Exponential<V> exponential(V t) {
@@ -93,7 +99,7 @@ NL_INLINE Exponential<V> exponential(Wide<V> t) {
 template <class V>
 NL_INLINE Exponential<V> exponential_of_product(V a, V b) {
   V n = nearest_multiple_of_ln2(a * b);
-  return {n, fma(n, -kLn2Low<V>, fma(a, b, n * -kLn2High<V>))};
+  return {n, reduced_by_ln2(a, b, n)};
 }
 
 /// e^min(t, high), within 1.2 ULP.

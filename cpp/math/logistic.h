@@ -24,9 +24,9 @@ struct Gain {
   NL_INLINE V cofactor(V x, double limit) const {
     return clamp_high_tail(ldexp(abs(x), max(parts.exponent, -kLdexpReach<V>)), limit / 0.75);
   }
-  /// Where e^|gain x|, the gain and x are all moderate.
-  NL_INLINE MaskOf<V> moderate(V x) const {
-    V reach = moderate_reach(parts, ldexp(V(kModerateExp / 1.5), -parts.exponent));
+  /// Where |gain x| is within the limit, and the gain and x are moderate.
+  NL_INLINE MaskOf<V> moderate(V x, double limit = kModerateExp) const {
+    V reach = moderate_reach(parts, ldexp(V(limit / 1.5), -parts.exponent));
     return (abs(x) <= reach) & (abs(x) >= 0x1p-60);
   }
   /// A number with the sign of gain x.

@@ -42,9 +42,8 @@ template <class V>
 struct Gelu {
   static constexpr bool handles_nan = true;
   NL_INLINE V value(V x) const {
-    return gated_value<kGeluGate, -int(kNormalLimit<V>)>(x, [&]() NL_LAMBDA {
-      return max(x, -0.0) - lowered(NormalTail<V>(x).times_a().lifted());
-    });
+    return gated_value<kGeluGate, -int(kNormalLimit<V>)>(
+        x, [&]() NL_LAMBDA { return max(x, -0.0) - lowered(NormalTail<V>(x).times_a().lifted()); });
   }
   NL_INLINE V first(V x) const {
     return gated_slope<kGeluSlope, -int(kNormalLimit<V>)>(x, [&]() NL_LAMBDA {
@@ -144,25 +143,32 @@ struct Swish {
 
   NL_INLINE explicit Swish(const Params& p) : beta(p[0]) {}
   NL_INLINE V value(V x) const {
-    auto logistic = Logistic<V>::at(beta, x);
+    LogisticGate<V> at_x = gate(cofactor(x));
+    if constexpr (V::is_moderate) return at_x.times(x).mantissa;
     // With a small beta, x is huge in the tail.
-    Scaled<V> parts = split(clamp_to_finite(x));
-    Scaled<V> product = logistic.tail.times(parts.mantissa);
-    V decayed = Scaled<V>{product.mantissa, product.exponent + parts.exponent}.saturated();
-    return select(negative(x), decayed, x) / (1 + logistic.e);
+    Scaled<V> parts = select(at_x.exponent < 0, split(clamp_to_finite(x)), Scaled<V>{x, 0});
+    return (at_x.times(parts.mantissa) * Scaled<V>{1, parts.exponent}).saturated();
   }
   NL_INLINE V first(V x) const {
-    auto logistic = Logistic<V>::at(beta, x);
-    V factor = ((1 - logistic.distance) + logistic.e) / logistic.squared_sum();
-    return mirrored(negative(x), logistic.tail.times(factor).saturated());
+    V u = cofactor(x);
+    return gate(u).slope(fma(u, abs(beta.parts.mantissa), 1)).saturated();
   }
   NL_INLINE V second(V x) const {
     return (logistic_gate_curvature(Logistic<V>::at(beta, x)) * beta.parts).saturated();
   }
   NL_INLINE MaskOf<V> straight(V) const { return beta.parts.mantissa == 0; }
-  NL_INLINE MaskOf<V> moderate(V x) const { return beta.moderate(x); }
+  NL_INLINE MaskOf<V> moderate(V x) const { return beta.moderate(x, LogisticGate<V>::kModerate); }
 
-  NL_INLINE MaskOf<V> negative(V x) const { return beta.parts.mantissa * x < 0; }
+  /// What to multiply by beta's |mantissa| to get beta x, clamped where the gate is 0 or 1.
+  NL_INLINE V cofactor(V x) const {
+    V shifted = ldexp(beta.side(x), max(beta.parts.exponent, -kLdexpReach<V>));
+    return clamp_tails(shifted, -kScaledExpLimit<V> / 0.75, 56);
+  }
+  NL_INLINE LogisticGate<V> gate(V u) const {
+    V rate = minus_abs(beta.parts.mantissa);
+    NearestExponent<V> nearest(u, rate * std::numbers::log2e);
+    return {nearest, reduced_by_ln2(u, rate, nearest.n)};
+  }
 };
 
 /// With u = e^x, the gate tanh(softplus(x)) is u (u + 2) / (u^2 + 2 u + 2).
