@@ -171,7 +171,10 @@ POLYNOMIALS = (
     erf_tangent_remainder,
 )
 #: With the degrees of their numerators.
-RATIOS = {half_erfcx: {SINGLE: 3, DOUBLE: 9}, tanh_fraction: {SINGLE: 3, DOUBLE: 8}}
+RATIOS: dict[Callable[[int], Problem], dict[int, int]] = {
+    half_erfcx: {SINGLE: 3, DOUBLE: 9},
+    tanh_fraction: {SINGLE: 3, DOUBLE: 8},
+}
 
 
 def function_source(name: str, single: list[Real], double: list[Real]) -> str:
