@@ -15,7 +15,8 @@ struct PartialsRun {
 // A thread takes one pack of the type S, or with a width of 1 one element of any type.
 template <class Op, class S, int kWidth>
 __global__ void __launch_bounds__(kThreads, 2)
-    run_partials(const Op op, const __grid_constant__ PartialsRun run, const Compute<S> flush_below) {
+    run_partials(const Op op, const __grid_constant__ PartialsRun run,
+                 const Compute<S> flush_below) {
   using T = Compute<S>;
   using V = Vec<T>;
   const int64_t at = first_item() * kWidth;

@@ -12,7 +12,8 @@ NL_DEVICE void evaluate_pack(const Op& op, const V (&operands)[kInputs][kWidth],
   if constexpr (!std::is_void_v<Unguarded>) {
     bool is_moderate = true;
 #pragma unroll
-    for (V x : operands[scalar::kOperandOfX<kPass>]) is_moderate &= all(scalar::is_moderate<kPass>(op, x));
+    for (V x : operands[scalar::kOperandOfX<kPass>])
+      is_moderate &= all(scalar::is_moderate<kPass>(op, x));
     if (__builtin_expect(is_moderate, true)) {
       using M = Vec<scalar::Moderate<typename V::Scalar>>;
 #pragma unroll
