@@ -17,8 +17,7 @@ PartialShape = tuple[int | None, ...] | None
 def check_broadcast(
     function: str, name: str, shape: Shape, target_name: str, target: Shape
 ) -> None:
-    aligned = zip(reversed(shape), reversed(target), strict=False)
-    if len(shape) > len(target) or any(length not in (1, wanted) for length, wanted in aligned):
+    if not broadcasts_to(shape, target):
         raise ValueError(
             f"{function}: {name} has shape {shape}; expected one that broadcasts to the shape of "
             f"{target_name}, {target}"
@@ -45,10 +44,20 @@ def without_axes(array: Array, axes: Collection[int]) -> Array:
     return array[(*(0 if axis in axes else slice(None) for axis in range(array.ndim)), ...)]
 
 
+def broadcast_shape(*shapes: Shape) -> Shape:
+    """The one that these broadcast to, if they do. NumPy's own takes only 32 axes."""
+    columns = zip_longest(*map(reversed, shapes), fillvalue=1)
+    return tuple(next((n for n in lengths if n != 1), 1) for lengths in columns)[::-1]
+
+
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    aligned = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(length in (1, wanted) for length, wanted in aligned)
+
+
 def broadcast_together(function: str, arrays: Mapping[str, Array]) -> Array:
     """An array of the shape that all of these broadcast to."""
-    columns = zip_longest(*(reversed(array.shape) for array in arrays.values()), fillvalue=1)
-    shape = [next((length for length in lengths if length != 1), 1) for lengths in columns][::-1]
+    shape = broadcast_shape(*(array.shape for array in arrays.values()))
     try:
         views = [broadcast_view(array, shape) for array in arrays.values()]
     except ValueError:

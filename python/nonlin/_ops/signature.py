@@ -1,5 +1,6 @@
 """Which axes of an op's arguments and results correspond."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -48,6 +49,31 @@ class Signature:
             if name in self.shapes
         }
 
+    def lengths(self) -> dict[int, int]:
+        """Of the arguments' axes, after broadcasting."""
+        lengths: dict[int, int] = {}
+        for name, axes in self.arguments.items():
+            for axis, length in zip(reversed(axes), reversed(self.shapes[name]), strict=False):
+                if _is_one(lengths.get(axis, 1)):
+                    lengths[axis] = length
+        return lengths
+
+    def to_widen(self, results: Iterable[str], arrays: Iterable[str]) -> set[str]:
+        """Which of these arguments to make float32, for results that are not rounded to 16 bits."""
+        typed = [name for name in arrays if name not in self.untyped]
+        return {
+            self.like[result]
+            if result in self.own_types
+            else min(typed, key=lambda name: math.prod(self.shapes[name]))
+            for result in results
+            if result not in self.types
+        }
+
+
+def _is_one(length: int) -> bool:
+    """Comparing a symbolic length would add a guard, and none is ever 1."""
+    return isinstance(length, int) and length == 1
+
 
 def shapes_of(values: Mapping[str, object]) -> Shapes:
     """For arrays and Python numbers."""
@@ -76,11 +102,9 @@ def with_stretched(shapes: Shapes, axes: Mapping[str, Axes]) -> dict[str, Axes]:
 
     Its gradient is then a sum over that axis.
     """
-    # Comparing a symbolic length would add a guard, and none is ever 1.
     is_one = {
         name: {
-            axis: isinstance(n, int) and n == 1
-            for axis, n in zip(reversed(own), reversed(shapes[name]), strict=False)
+            axis: _is_one(n) for axis, n in zip(reversed(own), reversed(shapes[name]), strict=False)
         }
         for name, own in axes.items()
     }

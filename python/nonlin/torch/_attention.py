@@ -1,7 +1,6 @@
 """scaled_dot_product_attention, with PyTorch's rules, strides and random numbers."""
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nonlin._array.shapes import broadcast_shape
 from nonlin._interop.torch import private
 from nonlin._ops.attention.attention_ops import Forward
 from nonlin._ops.attention.problem import heads_of
@@ -124,9 +124,7 @@ def _with_dropout(attend: Callable[..., Tensor], q: Tensor, k: Tensor, dropout: 
     if dropout == 1:  # PyTorch draws none.
         return attend(dropout, q.new_zeros((), dtype=torch.bool))
     # The numbers do not depend on the type. Shapes that do not fit are refused further on.
-    pairs = itertools.zip_longest(q.shape[-4::-1], k.shape[-4::-1], fillvalue=1)
-    leading = reversed([a if b == 1 else b for a, b in pairs])
-    shape = (*leading, *q.shape[-3:-1], k.shape[-2])
+    shape = (*broadcast_shape(q.shape[:-3], k.shape[:-3]), *q.shape[-3:-1], k.shape[-2])
     state = torch.default_generator.get_state()
     try:
         return attend(dropout, q.new_empty(shape, dtype=torch.bool).bernoulli_(1 - dropout))

@@ -35,17 +35,14 @@ class DaskBlocks:
             name: {a: (1,) * len(chunks[a]) for a in axes if a not in own and len(chunks[a]) > 1}
             for name, own in signature.results.items()
         }
-        # The blocks' shares of a sum must not be rounded to 16 bits. One wider argument sees to it.
-        typed = [name for name in arrays if name not in signature.untyped]
-        widened = [min(typed, key=lambda n: arrays[n].size)] if any(summed.values()) else []
-        if signature.own_types:
-            widened = [signature.like[name] for name in signature.own_types if summed[name]]
+        # The blocks' shares of a sum must not be rounded to 16 bits.
+        widened = signature.to_widen(filter(summed.__getitem__, summed), arrays)
 
         pairs: list[Any] = []
         for name, array in arrays.items():
             pairs += _chunked(array, signature.arguments[name], chunks), signature.arguments[name]
         # Each block of this is a dict of all the results.
-        run = partial(_run, op, tuple(arrays), numbers, tuple(widened))
+        run = partial(_run, op, tuple(arrays), numbers, tuple(sorted(widened)))
         packed = _blockwise(op.function, run, chunks, widest, pairs)
 
         results = {}

@@ -5,7 +5,6 @@ XLA decides on the shards only as it compiles, and then asks us for one device's
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from jax.interpreters import mlir
 from nonlin._array.types import DType
 from nonlin._interop.jax import callback
 from nonlin._interop.jax.meshes import mesh_and_specs
-from nonlin._interop.jax.shards import Shards, lengths_of
+from nonlin._interop.jax.shards import Shards
 from nonlin._ops.op import Op, Values
 from nonlin._ops.signature import Axes, Signature, shapes_of
 
@@ -113,7 +112,7 @@ class _Step:
         if narrow := [
             name for name in op.results if summed[name] and types[name].dtype.itemsize == 2
         ]:
-            for name in {self._argument_to_widen(result) for result in narrow}:
+            for name in self._signature.to_widen(narrow, arrays):
                 arrays[name] = arrays[name].astype(np.float32)
             types = callback.result_types(op, {**arrays, **self._numbers})
 
@@ -127,13 +126,6 @@ class _Step:
             jax.lax.psum(result, summed[name]).astype(self._types[name])
             for name, result in zip(op.results, results, strict=True)
         ]
-
-    def _argument_to_widen(self, result: str) -> str:
-        signature = self._signature
-        if result in signature.own_types:
-            return signature.like[result]
-        typed = (name for name in self._names if name not in signature.untyped)
-        return min(typed, key=lambda name: math.prod(signature.shapes[name]))
 
     def _compute(self, context: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         results = dict(zip(self._op.results, outputs, strict=False))
@@ -170,7 +162,7 @@ def _registered(module: Any, function: Callable[..., None], inputs: int) -> Call
 
 def _rule(signature: Signature, arguments: Sequence[str], results: Sequence[str]) -> Any:
     """The signature as Shardy takes it, to pass shardings through the call in both directions."""
-    lengths, apart = lengths_of(signature), map("apart{}".format, itertools.count())
+    lengths, apart = signature.lengths(), map("apart{}".format, itertools.count())
     whole: dict[str, None] = {}  # Shardy wants them in the order in which they first come.
 
     def mapping(axes: Axes, shape: Sequence[int]) -> Any:

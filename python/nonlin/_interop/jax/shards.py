@@ -1,7 +1,7 @@
 """Which axes of a call stay cut between devices: all that the op does not reduce over."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ class Shards:
     def __init__(self, signature: Signature, mesh: Any, specs: Iterable[tuple[Axes, Any]]) -> None:
         """`specs` has the axes of some of the arrays, each with its PartitionSpec."""
         self._signature, self.mesh = signature, mesh
-        self._lengths = lengths_of(signature)
+        self._lengths = signature.lengths()
         #: The mesh's axes for each axis that is cut.
         self._cuts: dict[int, tuple[str, ...]] = {}
         for axes, spec in specs:
@@ -45,16 +45,6 @@ class Shards:
         """The mesh's axes along which each device has only a share of this result."""
         own = self._signature.results[name]
         return tuple(n for axis, names in self._cuts.items() if axis not in own for n in names)
-
-
-def lengths_of(signature: Signature) -> Mapping[int, int]:
-    """Of the arguments' axes, after broadcasting."""
-    lengths: dict[int, int] = {}
-    for name, axes in signature.arguments.items():
-        for axis, length in zip(axes, signature.shapes[name], strict=False):
-            if lengths.get(axis, 1) == 1:
-                lengths[axis] = length
-    return lengths
 
 
 def resharded(array: Any, sharding: Any) -> Any:

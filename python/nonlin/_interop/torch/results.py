@@ -26,20 +26,13 @@ def empty_results(op: Op, values: Values, device: torch.device) -> list[torch.Te
     }
     unrounded = {name: torch.promote_types(dtype, torch.float32) for name in signature.unrounded}
     types = dict.fromkeys(op.results, dtype) | unrounded | named | own
-    lengths = dict.fromkeys(signature.collapsed, 1)
-    for name, axes in signature.arguments.items():
-        for axis, length in zip(reversed(axes), reversed(signature.shapes[name]), strict=False):
-            # A length of 1 may be broadcast. Comparing a symbolic one would add a guard.
-            if isinstance(known := lengths.get(axis, 1), int) and known == 1:
-                lengths[axis] = length
+    lengths = signature.lengths()
     return [
         torch.empty_like(tensors[like], dtype=types[name], device=device)
         if (like := signature.like.get(name, "")) in tensors
         and tensors[like].ndim >= len(signature.results[name])
         else torch.empty(
-            [lengths[a] for a in signature.results[name]],
-            dtype=types[name],
-            device=device,
+            [lengths.get(a, 1) for a in signature.results[name]], dtype=types[name], device=device
         )
         for name in op.results
     ]

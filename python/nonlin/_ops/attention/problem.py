@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from itertools import zip_longest
 from typing import NamedTuple
 
-from nonlin._array.shapes import Shape, check_broadcast
+from nonlin._array.shapes import Shape, broadcast_shape, broadcasts_to, check_broadcast
 from nonlin._array.types import Array, DType
 
 MASKS = ("where", "keep")
@@ -57,13 +56,9 @@ def result_shape(function: str, arrays: Mapping[str, Array]) -> Shape:
         heads, shared = heads_of(q), heads_of(shapes[name])
         if heads % shared if shared else heads:
             raise misfit("q" + name, f"the {heads} heads of q to be a multiple of its {shared}")
-    # NumPy's broadcast_shapes takes only 32 axes.
-    lengths = [
-        set(each) - {1} for each in zip_longest(q[-4::-1], k[-4::-1], v[-4::-1], fillvalue=1)
-    ]
-    if any(len(each) > 1 for each in lengths):
+    leading = broadcast_shape(q[:-3], k[:-3], v[:-3])
+    if not all(broadcasts_to(shape[:-3], leading) for shape in (q, k, v)):
         raise misfit("qkv", "the axes before the heads to broadcast together")
-    leading = [max(each, default=1) for each in reversed(lengths)]
 
     rows = (*leading, heads_of(q), q[-2])[max(map(len, (q, k, v))) == 2 :]
     for name in ("bias", *MASKS):
