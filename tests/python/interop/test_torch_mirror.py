@@ -175,6 +175,17 @@ def test_in_place(name, module, shapes, options):
             assert torch.equal(overwritten(*spread(shapes)), expected[0])
 
 
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_sparse_gradient_comes_in(inplace):
+    def gradient(module, row):
+        (x,) = leaves((4, 3))
+        F.embedding(torch.tensor([row]), module.silu(x * 1, inplace), sparse=True).sum().backward()
+        return x.grad.to_dense()
+
+    for step in range(20):  # Enough for a plan.
+        torch.testing.assert_close(gradient(nt, step % 4), gradient(F, step % 4))
+
+
 @cases
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_without_autograd(name, module, shapes, options, mode):
