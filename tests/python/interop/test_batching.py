@@ -1,5 +1,6 @@
 """A vmap is one call, which gives what the calls give one by one under PyTorch's plain autograd."""
 
+import contextlib
 import functools
 import itertools
 from unittest import mock
@@ -13,8 +14,9 @@ import torch
 import torch_support
 from jax_support import quick_jit
 from nonlin._ops import batching
+from nonlin._ops import rows as rows_module
 from nonlin._ops.dispatch import call
-from nonlin._ops.losses import cross_entropy_ops, linear_cross_entropy_ops
+from nonlin._ops.losses import chunked_loss, cross_entropy_ops, linear_cross_entropy_ops
 from nonlin._ops.norms import norm_ops
 from torch import func
 from torch.testing import assert_close
@@ -23,9 +25,13 @@ from torch_support import WEIGHTS, normal
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*(deprecated|not supported)")
 CALLS = torch_support.CALLS | {
     "one head": (lambda *a: [nl.attention(*a, causal=True)], [(2, 2), (3, 2), (3, 4)]),
+    "linear, no class weights": (
+        lambda x, weight, bias: [
+            nl.linear_cross_entropy(x, weight, [[2, -100], [0, 1]], bias=bias)
+        ],
+        [(2, 2, 2), (3, 2), (3,)],
+    ),
 }
-#: No kernel takes a matrix or class weights for each entry, or sums their gradients apart.
-LOOPED = ("bilinear", "linear", "loss")
 
 
 @pytest.fixture(autouse=True)
@@ -117,9 +123,10 @@ def test_every_function_in_torch(name):
     with mock.patch.object(batching, "Looped", wraps=batching.Looped) as loops:
         for axes in picks:
             compare(in_torch, function, normal(*shapes), [axes])
+        assert not loops.called or name.startswith(("bilinear", "linear loss"))
         for axes in {(picks[0], picks[-1]), (picks[-1], picks[len(picks) // 2])}:
             compare(in_torch, function, normal(*shapes), axes)
-    assert not loops.called or (name.startswith(LOOPED) and name != "losses")
+    assert not loops.called or name.startswith(("bilinear", "linear"))
 
 
 @pytest.mark.heavy
@@ -141,7 +148,10 @@ def test_jax_has_one_step_for_a_batch(name):
     assert steps.count("nonlin_call") == 1
 
 
-@pytest.mark.parametrize("name", ["loss", "binary loss", "lrn within", "layer_norm", "linear loss"])
+@pytest.mark.parametrize(
+    "name",
+    ["loss", "binary loss", "lrn within", "layer_norm", "linear loss", "linear, no class weights"],
+)
 def test_second_derivatives_of_a_batch(name):
     function, shapes = CALLS[name]
     every, axes = tuple(range(len(shapes))), (0,) * len(shapes)
@@ -192,7 +202,153 @@ def test_each_entry_has_a_loss_of_its_own(reduction, weight, rows):
     for function in (apart, fused):
         with mock.patch.object(batching, "Looped", wraps=batching.Looped) as loops:
             assert_close(results(func.vmap, function), expected, equal_nan=True)
-        assert loops.called == (function is apart and weight is not None and reduction == "mean")
+        assert not loops.called
+
+
+@contextlib.contextmanager
+def loss_kernels():
+    """Lists the calls of those kernels that compute, and are not just recorded."""
+    calls, run = [], rows_module.run
+
+    def counted(backend, struct, *args, **options):
+        if "cross_entropy" in struct and options.get("reduction") != "divisor":
+            calls.extend([struct] * isinstance(args[2], np.ndarray))
+        run(backend, struct, *args, **options)
+
+    with mock.patch.object(rows_module, "run", counted):
+        yield calls
+
+
+def each_with_its_gradient(library, loss, axes, argnums, arrays):
+    if library == "torch":
+        gradients, value = func.vmap(func.grad_and_value(loss, argnums), axes)(*arrays)
+        return [value, *gradients]
+    step = quick_jit(jax.vmap(jax.value_and_grad(loss, argnums), axes))
+    found = step(*(x.numpy() for x in arrays))
+    return [torch.tensor(np.asarray(y)) for y in jax.tree.leaves(found)]
+
+
+@pytest.mark.parametrize("library", ["torch", "jax"])
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+def test_weighted_means_take_one_kernel_each_way(library, smoothing):
+    (x,), weight = normal((9, 4, 3)), np.array([0.01, 0, 70])
+    labels = torch.randint(3, (9, 4), generator=torch.Generator().manual_seed(0))
+    labels[:, 0], labels[::2, 1] = 0, -100
+
+    def theirs(x, labels):
+        options = {"weight": torch.tensor(weight), "label_smoothing": smoothing}
+        return torch.nn.functional.cross_entropy(x, labels, **options)
+
+    ours = functools.partial(nl.cross_entropy, weight=weight, label_smoothing=smoothing)
+    with loss_kernels() as calls:
+        found = each_with_its_gradient(library, ours, 0, (0,), [x, labels])
+    assert len(calls) == 2
+    assert_close(found, each_with_its_gradient("torch", theirs, 0, (0,), [x, labels]))
+
+
+def assert_means_of_one_class(weight, logit):
+    """An entry's labels are of one class, so its mean is the unweighted one."""
+    logits = np.float32([[[-logit, logit], [0, 0], [0, 0]], [[logit, -logit], [0, 0], [0, 0]]])
+    op = cross_entropy_ops.ValueAndGrad("loss", -1, -1, 0.0, "mean", batch_rank=1)
+    labels, slopes = np.uint8([[0] * 3, [1] * 3]), np.array([[-2, 2], [-1, 1], [-1, 1]]) / 6
+    found = call(op, {"logits": logits, "target": labels, "weight": np.float32(weight)}, {})
+    np.testing.assert_allclose(found["out"], [2 * (logit + np.log(2)) / 3] * 2, 1e-6)
+    np.testing.assert_allclose(found["dlogits"], [slopes, -slopes], 1e-6)
+
+
+def test_weighted_means_take_any_weights(kernels):
+    """The first calls are enough for a plan, which must not keep what it has read of them."""
+    for weight in [(1, 2)] * 20 + [(3, 1), (1e-30, 1e30), (3e38, 1e-44)]:
+        assert_means_of_one_class(weight, 20)
+
+
+@pytest.mark.parametrize("weight", [(1, 6e4), (2e-5, 3)], ids=str)
+def test_weighted_means_stay_in_range(weight):
+    assert_means_of_one_class(weight, 3e38)
+
+
+def test_jax_does_not_copy_a_weight_for_each_of_its_gradients():
+    x, weight, bias = (each.numpy() for each in normal((64, 8), (8,), (8,)))
+
+    def gradients(norm):
+        each = jax.grad(lambda *arrays: (norm(*arrays) ** 3).sum(), (1, 2))
+        return jax.vmap(each, (0, None, None))
+
+    def with_its_own_gradient(norm):
+        found, backward = jax.vjp(gradients(norm), x, weight, bias)
+        return (
+            found,
+            backward(found),
+            jax.vmap(gradients(norm), 0)(x[None], weight[None], bias[None]),
+        )
+
+    def plain(x, weight, bias):
+        return (x - x.mean()) / jnp.sqrt(x.var() + 1e-5) * weight + bias
+
+    steps = jax.make_jaxpr(gradients(nl.layer_norm))(x, weight, bias).eqns
+    backward = [step for step in steps if step.primitive.name == "nonlin_call"][-1]
+    assert sorted(each.aval.ndim for each in backward.invars) == [1, 1, 2, 2]
+    found, expected = (
+        jax.tree.leaves(quick_jit(functools.partial(with_its_own_gradient, norm))())
+        for norm in (nl.layer_norm, plain)
+    )
+    for result, wanted in zip(found, expected, strict=True):
+        np.testing.assert_allclose(result, wanted, 1e-9, 1e-11)
+
+
+@pytest.mark.parametrize("library", ["torch", "jax"])
+@pytest.mark.parametrize("axes", [(0, None, None, 0), (0, 0, 0, 0), (None, None, 0, 0)], ids=str)
+def test_an_output_layer_for_each_example_takes_one_kernel_each_way(library, axes):
+    arrays = normal((9, 4, 2), (9, 3, 2), (9, 3))
+    arrays.append(torch.randint(3, (9, 4), generator=torch.Generator().manual_seed(0)))
+    arrays[-1][::2, 1] = arrays[-1][[0, 4]] = -100
+    arrays = [x if axis == 0 else x[0] for x, axis in zip(arrays, axes, strict=True)]
+
+    def theirs(x, weight, bias, labels):
+        return torch.nn.functional.cross_entropy(x @ weight.T + bias, labels, reduction="sum")
+
+    def ours(x, weight, bias, labels):
+        return nl.linear_cross_entropy(x, weight, labels, bias=bias, reduction="sum")
+
+    with loss_kernels() as calls:
+        found = each_with_its_gradient(library, ours, axes, (0, 1, 2), arrays)
+    assert len(calls) == 2
+    assert_close(found, each_with_its_gradient("torch", theirs, axes, (0, 1, 2), arrays))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("chunk", [700, 2500])
+@pytest.mark.parametrize("shapes", [((5, 4, 2), (5, 4)), ((4, 2), (5, 4)), ((5, 4, 2), (4,))])
+def test_members_across_chunks_and_panels(kernels, monkeypatch, dtype, chunk, shapes):
+    """A chunk holds a part of a member, or several. One member has no labels."""
+    for name in ("ON_CPU", "ON_GPU"):
+        monkeypatch.setattr(chunked_loss, name, chunked_loss.Budget(chunk, 32, 32))
+    rng = np.random.default_rng(0)
+    layer = [rng.standard_normal(shape).astype(dtype) for shape in ((5, 4, 2), *shapes)]
+    labels = rng.integers(-1, 4, (5, 4))
+    labels[2] = -1
+
+    def plain(x, weight, bias):
+        logits, target = (x @ weight.mT + bias[..., None, :]).mT, torch.tensor(labels)
+        options = {"ignore_index": -1, "reduction": "none"}
+        return torch.nn.functional.cross_entropy(logits, target, **options).sum(1)
+
+    loss, backward = func.vjp(plain, *(torch.tensor(x, dtype=torch.float64) for x in layer))
+    need = ("x", "weight", "bias")
+    op = linear_cross_entropy_ops.Forward(
+        "fused", -1, 0.0, 1.0, None, "sum", need=need, batch_rank=1, is_ensemble=True
+    )
+    found = call(op, dict(zip(need, layer, strict=True), target=labels), {})
+    for result, wanted in zip(found.values(), [loss, *backward(loss * 0 + 1)], strict=True):
+        bound = (1 if dtype == np.float16 else 8) * np.finfo(dtype).eps * float(wanted.abs().max())
+        np.testing.assert_allclose(result, wanted.numpy(), 0, bound)
+
+
+@pytest.mark.parametrize("shapes", [((2,), (5, 1)), ((5, 3, 2), (5, 3))])
+def test_a_bad_weight_is_not_taken_for_an_ensemble(shapes):
+    x, weight, bias = normal((4, 2), *shapes)
+    with pytest.raises(ValueError, match="weight has shape"):
+        func.vmap(lambda bias: nl.linear_cross_entropy(x, weight, [0] * 4, bias=bias))(bias)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
@@ -238,7 +394,9 @@ def test_a_mean_stays_in_range():
     np.testing.assert_allclose(means, [1e38, 3e38], 1e-6)
 
 
-@pytest.mark.parametrize("name", ["loss", "bilinear", "layer_norm", "linear loss"])
+@pytest.mark.parametrize(
+    "name", ["loss", "bilinear", "layer_norm", "linear loss", "linear log_probs"]
+)
 def test_an_empty_batch(name):
     function, shapes = CALLS[name]
     inputs = [torch.empty(0, *shape) for shape in shapes]
@@ -251,10 +409,10 @@ def test_an_empty_batch(name):
     assert [dx.shape for dx in gradients] == [x.shape for x in inputs]
 
 
-def test_a_bad_call_in_a_loop():
+def test_a_bad_call_in_a_batch():
     x, labels = torch.zeros(40, 2, 3), torch.zeros(40, 2, dtype=torch.int64)
     labels[-1, 1] = 3
-    with pytest.raises(ValueError, match=r"target\[1\] is 3"):
+    with pytest.raises(ValueError, match=r"target\[39, 1\] is 3"):
         func.vmap(functools.partial(nl.cross_entropy, weight=WEIGHTS))(x, labels)
     with pytest.raises(ValueError, match=r"x2 has shape \(2, 3\)"):
         func.vmap(nl.bilinear)(x, x, torch.zeros(40, 1, 3, 4))

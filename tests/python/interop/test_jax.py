@@ -78,8 +78,10 @@ def gpu_of_xla():
             __dlpack__=lambda stream, **options: tensor.__dlpack__(**options),
         )
 
-    def on_gpu(op, numbers, _, *buffers):
-        compute(op, numbers, SimpleNamespace(stream=stream), *jax.tree.map(posing, buffers))
+    def on_gpu(op, numbers, stretched, _, *buffers):
+        compute(
+            op, numbers, stretched, SimpleNamespace(stream=stream), *jax.tree.map(posing, buffers)
+        )
 
     gc.collect()
     cuda.take_log(), cuda.take_memory_streams()

@@ -9,7 +9,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from nonlin import _core
-from nonlin._array.layouts import may_overlap
+from nonlin._array.layouts import broadcast_view, may_overlap
 from nonlin._array.types import Array, DType
 from nonlin._device import dlpack
 from nonlin._device.device import HOST, Device, Host
@@ -17,13 +17,16 @@ from nonlin._device.gpu import Gpu
 from nonlin._device.recording import Recording
 from nonlin._ops import derivatives
 from nonlin._ops.op import Op, Values
+from nonlin._ops.signature import Shapes
+
+_NONE: Shapes = {}
 
 
-def result_types(op: Op, values: Values) -> dict[str, Any]:
+def result_types(op: Op, values: Values, stretched: Shapes = _NONE) -> dict[str, Any]:
     """This checks the call, which could otherwise fail only as the program runs."""
     recording = Recording(HOST)
     stand_ins = {
-        n: recording.empty(v.shape, v.dtype) if hasattr(v, "shape") else v
+        n: recording.empty(stretched.get(n, v.shape), v.dtype) if hasattr(v, "shape") else v
         for n, v in values.items()
     }
     return {
@@ -32,19 +35,23 @@ def result_types(op: Op, values: Values) -> dict[str, Any]:
     }
 
 
-def run(op: Op, arrays: Values, numbers: Values) -> dict[str, Any]:
-    types = result_types(op, {**arrays, **numbers})
-    results: dict[str, Any] = buffer_callback(of_op(op, numbers), types)(arrays)
+def run(op: Op, arrays: Values, numbers: Values, stretched: Shapes) -> dict[str, Any]:
+    """The op sees the arrays that `stretched` names broadcast to those shapes."""
+    types = result_types(op, {**arrays, **numbers}, stretched)
+    results: dict[str, Any] = buffer_callback(of_op(op, numbers, stretched), types)(arrays)
     return results
 
 
-def of_op(op: Op, numbers: Values) -> Callable[..., None]:
+def of_op(op: Op, numbers: Values, stretched: Shapes = _NONE) -> Callable[..., None]:
     """It takes XLA's context, and the buffers of the results and of the arrays by name."""
     backend = _core.backend_choice.get()
-    return lambda *given: derivatives.settings_of(op, backend).run(_compute, op, numbers, *given)
+    compute = functools.partial(_compute, op, numbers, stretched)
+    return lambda *given: derivatives.settings_of(op, backend).run(compute, *given)
 
 
-def _compute(op: Op, numbers: Values, context: Any, outs: Values, inputs: Values) -> None:
+def _compute(
+    op: Op, numbers: Values, stretched: Shapes, context: Any, outs: Values, inputs: Values
+) -> None:
     kind, index = next(iter(inputs.values())).__dlpack_device__()
     if kind == dlpack.CPU:
         device: Any = _OnHost()
@@ -54,7 +61,9 @@ def _compute(op: Op, numbers: Values, context: Any, outs: Values, inputs: Values
         view = functools.partial(dlpack.imported, op.function, stream=context.stream)
     targets = {name: view(outs[name]) for name in op.results}
     device.unused = list(targets.values())
-    results = op.compute(device, {**numbers, **{n: view(b) for n, b in inputs.items()}}, {})
+    arrays = {name: view(buffer) for name, buffer in inputs.items()}
+    arrays |= {name: broadcast_view(arrays[name], shape) for name, shape in stretched.items()}
+    results = op.compute(device, {**numbers, **arrays}, {})
     device.unused = []
     elsewhere = {
         # It may lie in another result's buffer.

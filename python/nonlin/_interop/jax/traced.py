@@ -3,10 +3,9 @@
 A custom_jvp would not do, since JAX drops its rule where it splits a scan for a second derivative.
 """
 
-import functools
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from nonlin import _core
+from nonlin._array.shapes import Shape
 from nonlin._array.snapshots import with_own_fields
 from nonlin._array.types import is_float_type
 from nonlin._interop.jax import callback, partitioned
@@ -23,7 +23,7 @@ from nonlin._ops import derivatives
 from nonlin._ops.batching import batched
 from nonlin._ops.broadcast_sums import summed_formula
 from nonlin._ops.op import OUT, Op, Values
-from nonlin._ops.signature import shapes_of
+from nonlin._ops.signature import Shapes, shapes_of
 
 _CALL = Primitive("nonlin_call")
 _CALL.multiple_results = True
@@ -37,6 +37,8 @@ class _Call:
     names: tuple[str, ...]
     numbers: Values
     backend: str | None
+    #: The shapes that a vmap broadcasts some operands to. We take a view, where XLA would copy.
+    stretched: Shapes = field(default_factory=dict)
 
     def named(self, operands: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.names, operands, strict=True))
@@ -46,6 +48,14 @@ class _Call:
         if shards := self.shards(list(map(jax.typeof, operands))):
             operands = [resharded(arrays[name], shards.of_argument(name)) for name in self.names]
         return list(_CALL.bind(*operands, call=self))
+
+    def broadcast(self, arrays: Values) -> dict[str, Any]:
+        shapes = self.stretched
+        return {n: jnp.broadcast_to(x, shapes[n]) if n in shapes else x for n, x in arrays.items()}
+
+    def bind_broadcast(self, *operands: Any) -> list[Any]:
+        """With nothing left to stretch, for a rule that has to see the whole arrays."""
+        return replace(self, stretched={}).bind(self.broadcast(self.named(operands)))
 
     def shards(self, types: Sequence[Any]) -> Shards | None:
         """Where the operands' types name a sharding, as they do on a mesh of explicit axes."""
@@ -76,7 +86,9 @@ def _varying_alike(arrays: Values) -> Values:
 
 
 def _run(*operands: Any, call: _Call) -> list[Any]:
-    results = call.with_settings(callback.run, call.op, call.named(operands), call.numbers)
+    results = call.with_settings(
+        callback.run, call.op, call.named(operands), call.numbers, call.stretched
+    )
     return [results[name] for name in call.op.results]
 
 
@@ -88,12 +100,15 @@ def _eager(*operands: Any, call: _Call) -> Any:
 def _lowered(ctx: Any, *operands: Any, call: _Call) -> Any:
     if not partitioned.applies_to(ctx.module_context):
         return mlir.lower_fun(_run)(ctx, *operands, call=call)
+    if call.stretched:
+        return mlir.lower_fun(call.bind_broadcast)(ctx, *operands)
     return call.with_settings(partitioned.lowered, ctx, call.op, call.named(operands), call.numbers)
 
 
 def _result_types(*operands: Any, call: _Call) -> list[Any]:
     values = {**call.named(operands), **call.numbers}
-    types, first = call.with_settings(callback.result_types, call.op, values), operands[0]
+    types = call.with_settings(callback.result_types, call.op, values, call.stretched)
+    first = operands[0]
     shards, whole = call.shards(operands), first.sharding.update(spec=jax.P())
     return [
         first.update(
@@ -106,7 +121,14 @@ def _result_types(*operands: Any, call: _Call) -> list[Any]:
     ]
 
 
+class _Stretched(NamedTuple):
+    array: Any
+    shape: Shape
+
+
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, call: _Call) -> Any:
+    if call.stretched:
+        return jax.vmap(call.bind_broadcast, tuple(axes))(*operands), [0] * len(call.op.results)
     arrays = call.named(operands)
     mapped = {
         name: jnp.moveaxis(arrays[name], axis, 0)
@@ -115,10 +137,16 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, call: _Call) 
     }
 
     def bind(op: Op, values: Values) -> Values:
-        return dict(zip(op.results, replace(call, op=op).bind(values), strict=True))
+        stretched = {n: v.shape for n, v in values.items() if isinstance(v, _Stretched)}
+        given = {**values, **{name: values[name].array for name in stretched}}
+        results = replace(call, op=op, stretched=stretched).bind(given)
+        return dict(zip(op.results, results, strict=True))
 
-    batch = jax.typeof(next(iter(mapped.values()))).sharding
-    broadcast_to = functools.partial(repeated, batch=batch, axis=0)
+    def broadcast_to(array: Any, shape: Shape) -> Any:
+        if any(any(jax.typeof(operand).sharding.spec) for operand in operands):
+            return repeated(array, shape, jax.typeof(next(iter(mapped.values()))).sharding, 0)
+        return _Stretched(array, shape)
+
     values = {**arrays, **mapped, **call.numbers}
     results = batched("jax", call.op, values, mapped, bind, broadcast_to)
     return results, [0] * len(results)
@@ -134,6 +162,7 @@ def _jvp(primals: Sequence[Any], given: Sequence[Any], *, call: _Call) -> Any:
     }
     if not tangents:
         return list(results.values()), list(map(_zero, results.values()))
+    arrays, tangents = call.broadcast(arrays), call.broadcast(tangents)
     types = {name: jax.typeof(tangent) for name, tangent in tangents.items()}
     names = derivatives.saves(op, {**arrays, **numbers}, types)
     names = op.prefers() or names

@@ -1,5 +1,6 @@
 """The scores of a linear layer's logits and their gradients, for a few rows at a time."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -45,12 +46,18 @@ class _Scoring(NamedTuple):
     slopes: Array | None
 
 
+def _by_member(chunk: Chunk, has_members: bool) -> list[tuple[Any, slice]]:
+    """Each index into a weight or a bias, with the part of the chunk's rows that it is for."""
+    return [((i,), own) for i, own in chunk.members()] if has_members else [((), slice(None))]
+
+
 @dataclass
 class ChunkedLoss:
     """A checked call. The arrays for rows have at least one axis for them."""
 
     device: Device
     x: Array
+    #: Either may start with the first axis of the rows, for an ensemble. Then so does its gradient.
     weight: Array
     bias: Array | None
     target: Array
@@ -64,8 +71,8 @@ class ChunkedLoss:
     scores: Sequence[Score]
 
     def __post_init__(self) -> None:
-        self._classes: int = self.weight.shape[0]
-        self._width: int = self.weight.shape[1]
+        self._classes: int = self.weight.shape[-2]
+        self._width: int = self.weight.shape[-1]
         self._sum_type = compute_type(self.factor_type)
         # The logits' gradients are small numbers, which float16 would lose.
         self._logit_type = self._sum_type if self.factor_type == np.float16 else self.factor_type
@@ -96,7 +103,9 @@ class ChunkedLoss:
         dx_type = self._logit_type if self._is_weight_plain() else self._sum_type
         dinputs = device.empty((most * ("x" in gradients), width), dx_type)
         labels = device.empty((most,), np.dtype(self.target.dtype.type))
-        dbias = zeros(device, (self._classes * ("bias" in gradients),), self._sum_type)
+        dbias = (
+            zeros(device, gradients["bias"].shape, self._sum_type) if "bias" in gradients else None
+        )
         dweight = gradients.get("weight")
         if dweight is not None and dweight.dtype != self._sum_type:
             dweight = device.empty(dweight.shape, self._sum_type)
@@ -105,7 +114,8 @@ class ChunkedLoss:
         scorings = [self._start(score) for score in self.scores]
         minds_ignored = bool(gradients) or not all(score.skips_ignored for score in self.scores)
 
-        has_started = False
+        panels = list(self._panels(self._is_weight_plain()))
+        unstarted = set(np.ndindex(self.weight.shape[:-2]))
         for chunk in self._chunks():
             count, x = chunk.count, chunk.take(self.x, inputs)
             own_labels = chunk.take(self.target, labels)
@@ -116,8 +126,13 @@ class ChunkedLoss:
             if self._is_widened:  # Once, and not for each panel.
                 x = device.copy(x, self._sum_type)
             z, dz = logits[spare : spare + count, ...], logits[:count, ...]
-            for panel in self._panels(self._is_weight_plain()):
-                device.multiply(x, self.weight[panel, ...].transpose(), z[:, panel, ...])
+            weights = _by_member(chunk, self.weight.ndim > 2)
+            for (member, own), panel in itertools.product(weights, panels):
+                weight = self.weight[(*member, panel, ...)]
+                device.multiply(x[own, ...], weight.transpose(), z[own, panel, ...])
+            if self.bias is not None and self.bias.ndim > 1:  # A shared one is added in the cache.
+                for member, own in _by_member(chunk, True):
+                    fill(device, z[own, ...], ADD, z[own, ...], self.bias[(*member, ...)])
 
             for scoring in scorings:
                 self._take_slopes(scoring, chunk, is_scored)
@@ -128,20 +143,23 @@ class ChunkedLoss:
 
             if "x" in gradients:
                 dx = dinputs[:count, ...]
-                for panel in self._panels(self._is_weight_plain()):
-                    device.multiply(dz[:, panel, ...], self.weight[panel, ...], dx, panel.start > 0)
+                for (member, own), panel in itertools.product(weights, panels):
+                    weight = self.weight[(*member, panel, ...)]
+                    device.multiply(dz[own, panel, ...], weight, dx[own, ...], panel.start > 0)
                 chunk.put(dx, gradients["x"])
             if dweight is not None:
-                for panel in self._panels(dz.dtype == dweight.dtype):
-                    device.multiply(
-                        dz[:, panel, ...].transpose(), x, dweight[panel, ...], has_started
-                    )
-            if "bias" in gradients:
-                self._add_sum(dz, dbias)
-            has_started = True
+                cuts = self._panels(dz.dtype == dweight.dtype)
+                for (member, own), panel in itertools.product(weights, cuts):
+                    terms, total = dz[own, panel, ...].transpose(), dweight[(*member, panel, ...)]
+                    device.multiply(terms, x[own, ...], total, member not in unstarted)
+                unstarted.difference_update(member for member, _ in weights)
+            if dbias is not None:
+                for member, own in _by_member(chunk, dbias.ndim > 1):
+                    self._add_sum(dz[own, ...], dbias[(*member, ...)])
 
-        if dweight is not None and not has_started:
-            fill(device, dweight, ZERO, dweight)
+        if dweight is not None:
+            for member in unstarted:
+                fill(device, dweight[(*member, ...)], ZERO, dweight[(*member, ...)])
         for score in self.scores:
             score.finish()
         for summed, name in ((dweight, "weight"), (dbias, "bias")):
@@ -154,9 +172,9 @@ class ChunkedLoss:
         return row_chunks.all_rows(self.device, self.target.shape, self._most)
 
     def _is_weight_plain(self) -> bool:
-        flags = self.weight.flags
+        flags = (self.weight[:1, ...] if self.weight.ndim > 2 else self.weight).flags
         has_type = self.weight.dtype == self._logit_type and not self._is_widened
-        return bool(has_type and flags.forc and flags.aligned)
+        return bool(has_type and flags.forc and self.weight.flags.aligned)
 
     def _panels(self, is_direct: bool) -> Iterator[slice]:
         """Runs of classes. A product that converts nothing takes them all at once."""
@@ -221,7 +239,7 @@ class ChunkedLoss:
         device, count = self.device, block.stop - block.start
         at: Any = block, ...
         logits = z = z[at]
-        if self.bias is not None:
+        if self.bias is not None and self.bias.ndim == 1:
             fill(device, z, ADD, z, self.bias)
         if self.cap:
             logits = capped[:count, ...]

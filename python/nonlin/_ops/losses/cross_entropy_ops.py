@@ -13,10 +13,11 @@ from nonlin._array.layouts import broadcast_view
 from nonlin._array.parameters import real_parameter
 from nonlin._array.shapes import Shape, broadcast_like
 from nonlin._array.types import FLOAT64, Array, DType, compute_type, result_type, rounded_number
-from nonlin._device.device import Device
+from nonlin._device.device import Device, Host
 from nonlin._device.dlpack import bfloat16
 from nonlin._ops import rows
 from nonlin._ops.dispatch import apply
+from nonlin._ops.looped import for_each_entry
 from nonlin._ops.losses import entry_reductions
 from nonlin._ops.op import OUT, Blocks, Gradient, Op, Underived, Values, given
 from nonlin._ops.scratch_math import DIVIDE, UNLESS_ZERO, chain, fill, unary
@@ -28,6 +29,8 @@ from nonlin._runtime.arguments import choice, integer
 
 Reduction = Literal["mean", "sum", "none"]
 _INT64 = np.iinfo(np.int64)
+#: The means of a batch can share one scale if their class weights are within this factor of 1.
+_MODERATE_WEIGHT = 2.0**16
 
 
 @dataclass
@@ -72,11 +75,8 @@ class Loss(Op):
             types={OUT: self.dtype} if self.dtype and OUT not in self.by_formula else {},
         )
 
-    def for_batches(self, shapes: Shapes) -> Op | None:
+    def for_batches(self, shapes: Shapes) -> Op:
         rank = len(shapes["logits"])
-        # Only the kernel's own mean looks up its labels' weights, and it has one divisor.
-        if "weight" in shapes and len(shapes["target"]) < rank and self.reduction == "mean":
-            return None
         axis = checked_axis(self.function, self.axis, rank) - rank
         return replace(self, axis=axis, batch_rank=self.batch_rank + self.is_reduced())
 
@@ -332,7 +332,7 @@ class _Call:
     """A call's checked arguments."""
 
     def __init__(self, op: Loss, device: Device, values: Values) -> None:
-        self._device = device
+        self._op, self._device = op, device
         self._function = function = op.function
         self._logits = device.array(function, "logits", values["logits"])
         self._dtype = result_type(self._logits)
@@ -372,8 +372,12 @@ class _Call:
         if not self._batch_rank:
             return self._run_kernel(self._reduction, 1, loss, dloss, dlogits)
         device, shape = self._device, self._rows_shape
-        # As in the kernel's own mean, halves stay in range however far apart the logits are.
-        scale, divisor = (0.5, self._half_counts()) if self._reduction == "mean" else (1, None)
+        scale, divisor = 1.0, None
+        if self._reduction == "mean":
+            if not (scale := self._common_scale()):
+                return self._run_each_entry(loss, dloss, dlogits)
+            divisor = self._divisors()
+            fill(device, divisor, unary("scale", scale), divisor)
         losses = None if loss is None else device.empty(shape, self._compute_type)
         slopes = (
             None if dloss is None else entry_reductions.row_slopes(device, dloss, divisor, shape)
@@ -382,16 +386,35 @@ class _Call:
         if loss is not None and losses is not None:
             entry_reductions.reduce_into(device, loss, losses, divisor)
 
-    def _half_counts(self) -> Array:
-        """Of the rows that count in each entry of a batch."""
-        device, rank = self._device, self._batch_rank
-        if self._target.ndim < self._logits.ndim:
-            counts = entry_reductions.scored_counts(device, self._target, self._ignore_index, rank)
-            fill(device, counts, unary("scale", 0.5), counts)
-        else:
+    def _common_scale(self) -> float:
+        """For the terms and the divisors of all entries' means, or 0 if none is known to suit all.
+
+        As in the kernel's own mean, a term then stays in range however far apart the logits are.
+        """
+        if self._weight is None or self._target.ndim == self._logits.ndim:
+            return 0.5
+        if not isinstance(self._device, Host):
+            return 0
+        sizes = abs(np.asarray(self._device.copy(self._weight, FLOAT64)))
+        least, most = sizes.min(initial=1, where=sizes != 0), sizes.max(initial=1)
+        is_moderate = least >= 1 / _MODERATE_WEIGHT and most <= _MODERATE_WEIGHT
+        return 0.5 ** (1 + math.ceil(math.log2(most))) if is_moderate else 0
+
+    def _divisors(self) -> Array:
+        device, rank, labels = self._device, self._batch_rank, self._target
+        if labels.ndim == self._logits.ndim:
             counts = device.empty(self._loss_shape, FLOAT64)
-            fill(device, counts, unary("constant", math.prod(self._rows_shape[rank:]) / 2), counts)
-        return counts
+            fill(device, counts, unary("constant", math.prod(self._rows_shape[rank:])), counts)
+            return counts
+        return entry_reductions.divisors(device, labels, self._weight, self._ignore_index, rank)
+
+    def _run_each_entry(
+        self, loss: Array | None, dloss: Array | None, dlogits: Array | None
+    ) -> None:
+        op = replace(self._op, batch_rank=self._batch_rank - 1)
+        mapped = given(logits=self._logits, target=self._target, dloss=dloss)
+        results = dict(zip(op.results, given(loss=loss, dlogits=dlogits).values(), strict=True))
+        for_each_entry(self._device, op, mapped | {"weight": self._weight}, mapped, results)
 
     def _run_kernel(
         self,

@@ -5,20 +5,35 @@ The entries are along the first axes of the rows. A divisor has those axes, and 
 
 import math
 
+import numpy as np
+
 from nonlin._array.layouts import broadcast_view
 from nonlin._array.shapes import Shape
 from nonlin._array.types import FLOAT64, Array
 from nonlin._device.device import Device
 from nonlin._ops import rows
+from nonlin._ops.plans import keep_unplanned
 from nonlin._ops.scratch_math import DIVIDE, chain, fill, unary
 
 
-def scored_counts(device: Device, labels: Array, ignore_index: int, batch_rank: int) -> Array:
-    """Of each entry's labels, how many are not ignored."""
-    is_scored = device.empty(labels.shape, FLOAT64)
-    distance = unary("affine", 1, -ignore_index), labels
-    chain(device, is_scored, distance, (unary("abs"), None), (unary("brelu", 0, 1), None))
-    return _sums(device, is_scored, batch_rank, 1)
+def divisors(
+    device: Device, labels: Array, weight: Array | None, ignore_index: int, batch_rank: int
+) -> Array:
+    """How many of each entry's labels are not ignored, or the sum of their class weights.
+
+    Only the host can take weights. A kernel has to check the labels.
+    """
+    terms = device.empty(labels.shape, FLOAT64)
+    if weight is None:
+        distance = unary("affine", 1, -ignore_index), labels
+        chain(device, terms, distance, (unary("abs"), None), (unary("brelu", 0, 1), None))
+    else:
+        keep_unplanned()  # No kernel looks up a weight for each row.
+        places = np.asarray(labels).astype(np.int64, copy=False)
+        table = np.append(np.asarray(device.copy(weight, FLOAT64)), 0)
+        places = np.where(places == ignore_index, weight.size, places)
+        table.take(places, out=np.asarray(terms), mode="clip")
+    return _sums(device, terms, batch_rank, 1)
 
 
 def row_slopes(device: Device, dloss: Array, divisor: Array | None, rows_shape: Shape) -> Array:

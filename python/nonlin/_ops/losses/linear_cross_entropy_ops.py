@@ -1,7 +1,7 @@
 """A linear layer with its cross-entropy, and their gradients, as ops."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import InitVar, dataclass, replace
+from dataclasses import InitVar, dataclass, field, replace
 from typing import Any
 
 from nonlin._array.types import FLOAT64, Array, DType, result_type
@@ -30,6 +30,7 @@ class LinearLoss(OutputLayer):
     is_unrounded: bool = False
     #: How many first axes a vmap has added, which a sum or a mean keeps.
     batch_rank: int = 0
+    is_ensemble: bool = field(default=False, kw_only=True)
     #: Some saved programs name it, and leave it empty.
     statistics: InitVar[object] = None
 
@@ -38,8 +39,9 @@ class LinearLoss(OutputLayer):
         options = self.ignore_index, self.label_smoothing, self.reduction
         return cross_entropy_ops.Backward(self.function, -1, *options, batch_rank=self.batch_rank)
 
-    def for_batches(self, shapes: Shapes) -> Op:
-        return replace(self, batch_rank=self.batch_rank + self.of_logits.is_reduced())
+    def for_batches(self, shapes: Shapes) -> Op | None:
+        rank = self.batch_rank + self.of_logits.is_reduced()
+        return super().for_batches(shapes) and replace(self, batch_rank=rank)
 
     def saves(self, values: Collection[str], need: Collection[str]) -> Collection[str]:
         refuse_gradient(self, need, "class_weight")
@@ -93,7 +95,7 @@ class LinearLoss(OutputLayer):
         """Each block of a mean gets one `divisor`, which counts the labels of them all."""
         if self.batch_rank and self.reduction == "mean":
             return blocks.map(self, values, types)
-        classes = values["weight"].shape[0]
+        classes = values["weight"].shape[-2]
         values, divisor = self.of_logits.labels_in_blocks(blocks, values, "class_weight", classes)
         if self.reduction == "none":
             return blocks.map(self, values, types)

@@ -24,6 +24,7 @@ class LinearStatistics(OutputLayer):
     need: tuple[str, ...] = ()
     #: The forward's results. Each takes a pass of its own over the logits.
     statistics: tuple[str, ...] = tuple(STATISTICS)
+    is_ensemble: bool = False
 
     @property
     def of_logits(self) -> cross_entropy_ops.Loss:
@@ -38,7 +39,7 @@ class LinearStatistics(OutputLayer):
         return call.run([], {})
 
     def in_blocks(self, blocks: Blocks, values: Values, types: Mapping[str, DType]) -> Values:
-        check = functools.partial(self.of_logits.check_labels, values["weight"].shape[0])
+        check = functools.partial(self.of_logits.check_labels, values["weight"].shape[-2])
         return blocks.map(
             self, {**values, "target": blocks.checked(values["target"], check)}, types
         )

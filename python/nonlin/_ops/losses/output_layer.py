@@ -12,7 +12,8 @@ import numpy as np
 from nonlin._array.parameters import real_parameter
 from nonlin._array.shapes import Shape, broadcast_like
 from nonlin._array.types import FLOAT64, Array, DType, compute_type, result_type, rounded_number
-from nonlin._device.device import Device
+from nonlin._device.device import Device, Host
+from nonlin._ops.broadcast_sums import summed_formula
 from nonlin._ops.elementwise import Recipe
 from nonlin._ops.losses import cross_entropy_ops, entry_reductions
 from nonlin._ops.losses.chunked_loss import ChunkedLoss
@@ -26,6 +27,11 @@ from nonlin._ops.tensor_math.arithmetic import MAX_BLAS_LENGTH
 LAYER = ("x", "weight", "bias")
 #: For each statistic that is differentiable, the value that is its gradient.
 INCOMING = {name: f"dy[{name!r}]" for name in STATISTICS if name != "argmax"}
+#: Of those that each member of an ensemble may have for itself.
+_RANKS = {"weight": 2, "bias": 1}
+#: From so many elements in a member's x and weight, a call for each costs little. One call for all
+#: may copy a shared x or weight for each member, as autocast and JAX's reverse mode do.
+_LEAST_FOR_OWN_CALL = 1 << 18
 
 
 class OutputLayer(Op):
@@ -42,6 +48,8 @@ class OutputLayer(Op):
     autocast: str | None
     #: The gradients among the results.
     need: tuple[str, ...]
+    #: Whether the weight and the bias may start with the first axis of x, as under a vmap.
+    is_ensemble: bool
     #: Whether 16-bit gradients stay in float32.
     is_unrounded = False
     shared = ("weight", "bias", "class_weight")
@@ -59,6 +67,7 @@ class OutputLayer(Op):
         axes = {"x": (*rows, features), "weight": (classes, features), "target": rows}
         axes |= {"bias": (classes,), "class_weight": (classes,), "dloss": loss, "divisor": ()}
         axes |= dict.fromkeys(INCOMING.values(), rows)
+        axes |= {name: (rows[0], *axes[name]) for name in self._of_each_member(shapes)}
         types = dict.fromkeys(self.need if self.is_unrounded else (), "float32")
         types |= dict.fromkeys((OUT, *INCOMING), self.dtype) if self.dtype else {}
         return Signature(
@@ -72,10 +81,24 @@ class OutputLayer(Op):
             types=types | {"argmax": "int64"},
             own_types=() if self.is_unrounded else tuple(self.need),
             unrounded=tuple(INCOMING),
+            broadcast=tuple(_RANKS),
         )
 
-    def for_batches(self, shapes: Shapes) -> Op:
-        return self
+    def _of_each_member(self, shapes: Shapes) -> list[str]:
+        ranks = _RANKS if self.is_ensemble else {}
+        return [name for name, rank in ranks.items() if len(shapes.get(name, ())) > rank]
+
+    def for_batches(self, shapes: Shapes) -> Op | None:
+        return None if self.is_ensemble else self
+
+    def for_ensembles(self, shapes: Shapes) -> Op | None:
+        self.checked_shapes(shapes)  # An axis too many would be taken for the members'.
+        size = math.prod(shapes["x"]) + math.prod(shapes["weight"])
+        op: Any = self.for_batches(shapes)
+        if not op or "class_weight" in shapes or size >= _LEAST_FOR_OWN_CALL:
+            return None
+        whole: Op = replace(op, is_ensemble=True)
+        return whole
 
     def under_autocast(self, type_name: str) -> Op:
         changed: Any = {"autocast": type_name, "dtype": self.dtype or "float32"}
@@ -84,19 +107,27 @@ class OutputLayer(Op):
     def formula(self, xp: Any, values: Values) -> Values:
         is_scored = values["target"][..., None] != self.ignore_index
         x, weight = xp.where(is_scored, values["x"], 0), values["weight"]
-        z, slope = float(self.scale) * (x @ weight.T + values.get("bias", 0)), float(self.scale)
+        members = x.shape[: self.is_ensemble]
+
+        def flat(of_rows: Any) -> Any:
+            count = math.prod(x.shape[len(members) : -1])
+            return of_rows.reshape(*members, count, of_rows.shape[-1])
+
+        def times(of_rows: Any, matrix: Any) -> Any:
+            if matrix.ndim == 2:
+                return of_rows @ matrix
+            return (flat(of_rows) @ matrix).reshape(*x.shape[:-1], matrix.shape[-1])
+
+        bias = values.get("bias", 0)
+        if getattr(bias, "ndim", 0) > 1:
+            bias = bias[(slice(None), *[None] * (x.ndim - 2))]
+        z, slope = float(self.scale) * (times(x, weight.mT) + bias), float(self.scale)
         if self.softcap is not None:
             squashed = xp.tanh(z / float(self.softcap))
             z, slope = float(self.softcap) * squashed, slope * (1 - squashed * squashed)
         dz = slope * functools.reduce(xp.add, self.gradient_terms(xp, z, values))
-        count = math.prod(x.shape[:-1])
-        flat = dz.reshape(count, dz.shape[-1])
-        found = {
-            "x": dz @ weight,
-            "weight": flat.T @ x.reshape(count, x.shape[-1]),
-            "bias": flat.sum(0),
-        }
-        return {name: found[name] for name in self.need}
+        found = {"x": times(dz, weight), "weight": flat(dz).mT @ flat(x), "bias": flat(dz).sum(-2)}
+        return {name: summed_formula(xp, found[name], values[name].shape) for name in self.need}
 
     def gradient_terms(self, xp: Any, z: Any, values: Values) -> Iterable[Any]:
         """For `formula`. Their sum is the gradient for the logits z."""
@@ -117,7 +148,9 @@ class OutputLayer(Op):
 
     def checked_shapes(self, shapes: Shapes) -> Shape:
         """Returns that of the rows."""
-        weight, rows = shapes["weight"], shapes["x"][:-1]
+        rows, own = shapes["x"][:-1], self._of_each_member(shapes)
+        shapes = {n: shape[n in own and shape[:1] == rows[:1] :] for n, shape in shapes.items()}
+        weight = shapes["weight"]
         if len(weight) != 2 or max(weight) > MAX_BLAS_LENGTH:
             raise ValueError(
                 f"{self.function}: weight has shape {weight}; expected (V, H), each below 2^31"
@@ -191,8 +224,9 @@ class Call:
     def divisors(self, class_weight: Array | None, batch_rank: int) -> Array:
         """Those of a batch's entries."""
         device, target = self._device, self._target
-        if class_weight is None:
-            return entry_reductions.scored_counts(device, target, self._ignore_index, batch_rank)
+        if class_weight is None or isinstance(device, Host):
+            ignored = self._ignore_index
+            return entry_reductions.divisors(device, target, class_weight, ignored, batch_rank)
         divisors = device.empty(target.shape[:batch_rank], FLOAT64)
         for entry in np.ndindex(divisors.shape):
             index: Any = (*entry, ...)
@@ -200,7 +234,7 @@ class Call:
         return divisors
 
     def _label_weight(self, labels: Array, class_weight: Array | None, out: Array) -> None:
-        classes = self.arrays["weight"].shape[0]
+        classes = self.arrays["weight"].shape[-2]
         self._op.of_logits.label_weight(self._device, labels, class_weight, classes, out)
 
     def of_rows(self, array: Array) -> Array:

@@ -1,5 +1,6 @@
 """The rows of a loss, a limited number at a time, out of arrays of any layout."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -31,12 +32,23 @@ class Chunk:
         target = array[self._index]
         self._device.own_backend.copy(packed.reshape(target.shape), target)
 
+    def members(self) -> Iterator[tuple[int, slice]]:
+        """Each index of the first axis that it has, with the part of a buffer for those rows."""
+        cut = self._index[0]
+        each = self.count // (cut.stop - cut.start)
+        return enumerate((slice(i, i + each) for i in range(0, self.count, each)), cut.start)
+
 
 class _Picked(Chunk):
     """Single rows, by NumPy's lists of indices."""
 
     def put(self, packed: Array, array: Any) -> None:
         array[self._index] = self._device.copy(packed, array.dtype)
+
+    def members(self) -> Iterator[tuple[int, slice]]:
+        members, starts = np.unique(self._index[0], return_index=True)
+        parts = itertools.starmap(slice, itertools.pairwise([*starts.tolist(), self.count]))
+        return zip(members.tolist(), parts, strict=True)
 
 
 def all_rows(device: Device, shape: Shape, most: int) -> Iterator[Chunk]:
