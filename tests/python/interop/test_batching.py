@@ -262,6 +262,17 @@ def test_weighted_means_take_any_weights(kernels):
         assert_means_of_one_class(weight, 20)
 
 
+def test_fused_means_whose_weights_are_far_apart(kernels):
+    options = "fused", -1, 0.0, 1.0, None, "mean"
+    values = {"x": np.zeros((2, 1, 2), np.float32), "weight": np.eye(2, dtype=np.float32)}
+    values |= {"target": np.array([[0], [1]]), "class_weight": np.float32([1e-30, 1e30])}
+    found = call(linear_cross_entropy_ops.Forward(*options, batch_rank=1), values, {})
+    np.testing.assert_allclose(found["out"], np.log([2, 2]), 1e-6)
+    op = linear_cross_entropy_ops.Backward(*options, need=("x",), batch_rank=1)
+    found = call(op, values | {"dloss": 1.0}, {})
+    np.testing.assert_allclose(found["x"], [[[-0.5, 0.5]], [[0.5, -0.5]]], 1e-6)
+
+
 @pytest.mark.parametrize("weight", [(1, 6e4), (2e-5, 3)], ids=str)
 def test_weighted_means_stay_in_range(weight):
     assert_means_of_one_class(weight, 3e38)

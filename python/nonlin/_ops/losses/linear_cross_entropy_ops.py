@@ -54,14 +54,16 @@ class LinearLoss(OutputLayer):
         dloss = cross_entropy_ops.checked_dloss(
             device, self.function, values.get("dloss", 1.0), loss_shape, call.wide
         )
-        class_weight = arrays.get("class_weight")
+        class_weight, wide = arrays.get("class_weight"), call.wide
         divisor = arrays.get("divisor", call.divisor(class_weight))
         if reduction == "mean" and class_weight is not None:
             # Their scale does not change a mean, but could spoil it on the way.
             unit = cross_entropy_ops.unit_of_weights(device, divisor, arrays["target"].size)
             scaled = device.empty(class_weight.shape, FLOAT64)
             fill(device, scaled, DIVIDE, class_weight, unit)
-            class_weight = device.copy(scaled, call.wide)
+            # The entries of a batch share that unit, and their weights may be far apart.
+            wide = FLOAT64 if self.batch_rank else wide
+            class_weight = device.copy(scaled, wide)
             if "divisor" in arrays:
                 divisor = device.empty((), FLOAT64)
                 fill(device, divisor, DIVIDE, arrays["divisor"], unit)
@@ -75,13 +77,14 @@ class LinearLoss(OutputLayer):
         if rank := self.batch_rank:  # Each row is scored alone.
             divisors = call.divisors(class_weight, rank) if reduction == "mean" else None
             dloss = entry_reductions.row_slopes(device, dloss, divisors, call.rows_shape)
-            loss = None if loss is None else device.empty(call.rows_shape, call.wide)
+            if loss is not None or wide != call.wide:  # The kernel computes in the losses' type.
+                loss = device.empty(call.rows_shape, wide)
         score = call.score(
-            CrossEntropy, call.wide, loss, dloss if self.need else None, call.smoothing,
+            CrossEntropy, wide, loss, dloss if self.need else None, call.smoothing,
             class_weight, divisor if reduction == "mean" and not rank else None,
         )  # fmt: skip
         results = call.run([score], results)
-        if rank and loss is not None:
+        if rank and loss is not None and OUT in results:
             entry_reductions.reduce_into(device, results[OUT], loss, divisors)
         return results
 
