@@ -173,9 +173,9 @@ def _gradients(
     residuals: Tensors,
     is_written: bool,
 ) -> tuple[torch.Tensor | None, ...]:
-    if any(dy is not None and dy.is_sparse for dy in incoming):  # As from a sparse embedding.
+    if incoming[0] is not None and incoming[0].is_sparse:  # As from a sparse embedding.
         keep_unplanned()
-        incoming = tuple(dy if dy is None else dy.to_dense() for dy in incoming)
+        incoming = incoming[0].to_dense(), *incoming[1:]
     op, dy, saved = step.op, incoming[0], dict(zip(step.saved, tensors, strict=True))
     run = derivatives.settings_of(op, step.backend).run
     if is_written:
