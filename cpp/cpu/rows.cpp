@@ -51,7 +51,10 @@ class RowRun {
       return values_->write(0, 1, &value);
     }
     if (call_.reduction == Reduction::mean) {
-      const double scale = scale_of_mean(double(count / double(layout_.rows)));
+      // One label may have nearly all the weight.
+      const bool is_weighted = labels_ && call_.weights;
+      const double scale =
+          scale_of_mean(double(is_weighted ? count * 2.0 : count / double(layout_.rows)));
       for (double& parameter : params_.values) parameter *= scale;
       divisor_ = double(count * scale);
     }

@@ -81,7 +81,7 @@ void rows(const Queue& queue, const RowCall& call) {
   }
 
   const Scratch<double> mean_weight(queue, is_mean && labels ? 1 : 0);
-  extras.divisor = {count.divisor.count, is_mean, mean_weight.data()};
+  extras.divisor = {count.divisor.count, is_mean, mean_weight.data(), labels && weights};
   if (mean_weight.data()) {
     count.run(queue, labels->view(), Layout(mean_weight.data(), DType::float64, {1}));
   }

@@ -13,9 +13,13 @@ struct Divisor {
   bool is_mean = false;
   /// With labels, an earlier kernel has left their weight over that number on the GPU.
   const double* mean_weight = nullptr;
+  /// By class, so that one label may have nearly all the weight.
+  bool is_weighted = false;
 
   NL_INLINE double weight() const { return mean_weight ? *mean_weight : 1; }
-  NL_INLINE double scale() const { return is_mean ? scale_of_mean(weight()) : 1; }
+  NL_INLINE double scale() const {
+    return is_mean ? scale_of_mean(is_weighted ? 2 * count * weight() : weight()) : 1;
+  }
   NL_INLINE double value() const { return weight() * scale() * count; }
 };
 

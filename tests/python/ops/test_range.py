@@ -146,6 +146,12 @@ def test_a_mean_of_which_one_loss_overflows(dtype):
     logits = np.array([[huge, -huge], [0, 0], [0, 0], [0, 0]], dtype)
     for target in ([1, 0, 0, 0], [[0, 1]] * 4):
         np.testing.assert_allclose(nl.cross_entropy(logits, target), huge / 2, 1e-6)
+    # The first row has a quarter of the weight.
+    for weight, rows in (([3, 3], 4), ([1, 30], 91), ([1e-9, 3e-9], 10)):
+        many, labels = np.zeros((rows, 2), dtype), np.arange(rows) == 0
+        many[0] = logits[0]
+        mean = nl.cross_entropy(many, labels.astype(int), weight=np.array(weight, dtype))
+        np.testing.assert_allclose(mean, huge / 2, 1e-6)
     mean = nl.sigmoid_cross_entropy(logits, np.zeros((4, 2)), weight=4)
     np.testing.assert_allclose(mean, huge / 2, 1e-6)
 
