@@ -58,7 +58,7 @@ struct Gelu {
 };
 
 /// x s(t), with t = x (kLinear + kCubic x^2).
-/// Max error of gelu_tanh: 3.3 ULP at x = -3.8866065; f' 4.94, f'' 7.98.
+/// Max error of gelu_tanh: 2.57 ULP at x = -4.9946513; f' 5.11, f'' 8.25.
 template <class V>
 struct GeluTanh {
   static constexpr bool handles_nan = true;
@@ -115,7 +115,7 @@ struct GeluTanh {
 };
 
 /// swish with beta = 1.
-/// Max error of swish(1): 3.22 ULP at x = -7.59728; f' 3.7, f'' 4.77.
+/// Max error of swish(1): 2.39 ULP at x = -16.684786; f' 4.14, f'' 4.77.
 template <class V>
 struct Silu {
   static constexpr bool handles_nan = true, first_handles_nan = true;
@@ -136,7 +136,7 @@ struct Silu {
   }
 };
 
-/// Max error of swish(1.702): 2.78 ULP at x = -2.5913203; f' 4.06, f'' 6.49.
+/// Max error of swish(1.702): 2.49 ULP at x = -9.921214; f' 4.61, f'' 6.49.
 template <class V>
 struct Swish {
   Gain<V> beta;

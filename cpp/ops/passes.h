@@ -32,8 +32,8 @@
 //
 // The "Max error" line above a struct is measured: the largest float32 error of f, with an x where
 // it occurs, and then those of f' and f'' from x, in ULP as docs/accuracy.md counts them. It names
-// an activation and parameters that choose the struct, and covers every float32 input on AVX-512
-// and AVX2, or 2^22 inputs where it says "sampled". `./dev sweep` rewrites the figures.
+// an activation and parameters that choose the struct, and covers every float32 input on AVX2,
+// also with AVX-512's tables, or 2^22 inputs where it says "sampled". `./dev sweep` rewrites them.
 //
 // A function of two or three arrays has `V combine(V a, V b)` or `(V a, V b, V c)` instead. One of
 // two may have `Partials<V> partials(V a, V b, V dy)`, and a `moderate` of its first operand.

@@ -123,7 +123,7 @@ struct Softsign {
   }
 };
 
-/// Max error of erf: 3.07 ULP at x = 0.2238129; f' 1.91, f'' 2.61.
+/// Max error of erf: 3.14 ULP at x = 0.055338196; f' 1.91, f'' 2.61.
 template <class V>
 struct Erf {
   static constexpr bool handles_nan = true;
@@ -156,7 +156,7 @@ struct Erf {
   static NL_INLINE Scaled<V> bell(V a) { return NormalTail<V>::bell_of(a, -a).times(kPeak); }
 };
 
-/// Max error of tanh_shrink: 2.82 ULP at x = 0.7702357; f' 5.73, f'' 4.34.
+/// Max error of tanh_shrink: 2.82 ULP at x = 0.7702357; f' 3.42, f'' 4.34.
 template <class V>
 struct TanhShrink {
   static constexpr bool handles_nan = true;
