@@ -59,6 +59,9 @@ inline constexpr bool kHasPass =
     : is_from_y(kPass)             ? requires(Op op, V y) { op.first_from_y(y); }
                                    : requires(Op op, V x) { op.first(x); };
 
+template <class Op>
+inline constexpr bool kIsMonomial = requires { Op::degree; };
+
 /// Lets the passes from y share the code of the passes from x.
 template <class Op, class V>
 struct FromY {
@@ -84,14 +87,14 @@ struct FromY {
 
 /// Of a multiple of x^d, f' is a multiple of y^(1 - 1 / d).
 template <class Op, class V>
-  requires requires { Op::degree; }
+  requires kIsMonomial<Op>
 struct MonomialFromY : FromY<Op, V> {
   static constexpr double degree = 2 - 1 / Op::degree;
 };
 
 template <class V, class Op>
 NL_INLINE auto from_y(const Op& op) {
-  if constexpr (requires { Op::degree; }) {
+  if constexpr (kIsMonomial<Op>) {
     return MonomialFromY<Op, V>{{op}};
   } else {
     return FromY<Op, V>{op};
@@ -112,9 +115,6 @@ template <class Op, class V>
 NL_INLINE V with_nan_of(const Op&, V x, V result) {
   return requires { Op::first_handles_nan; } ? result : pass_nan(x, result);
 }
-
-template <class Op>
-inline constexpr bool kIsMonomial = requires { Op::degree; };
 
 template <int kOrder, class Op, class V>
 NL_INLINE Scaled<V> scaled_derivative(const Op& op, V x) {

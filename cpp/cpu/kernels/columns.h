@@ -20,7 +20,7 @@ struct AlongMemory {
   int64_t first, count;
   const cpu::RowTile<typename Function::T>& tile = make(0, 0).tile;
   /// The hardware's own prefetching does not follow short lines with gaps between them.
-  int64_t ahead = tile.stride > tile.rows&& tile.rows <= 512 ? 4 * tile.stride : 0;
+  int64_t ahead = (tile.stride > tile.rows) && tile.rows <= 512 ? 4 * tile.stride : 0;
 
   NL_INLINE void add_up() const {
     decltype(S::Sums::totals) totals[kMostSweeps];
@@ -141,7 +141,7 @@ NL_INLINE void run_columns(const Params& params, const cpu::RowTile<T>& given) {
   int64_t done = 0;
   if constexpr (kIsShorter)
     done = run_whole_columns<Function, Function::overlaps>(params, given, done, Short::size + 1);
-  done = run_whole_columns < Rest, Rest::overlaps && !kIsShorter > (params, given, done, 1);
+  done = run_whole_columns<Rest, (Rest::overlaps && !kIsShorter)>(params, given, done, 1);
   if (done >= given.rows) return;
   for_each_run<Rest>(params, given, [=](Rest f, Tile& tile) NL_LAMBDA {
     run_in_batches(f, 1, 1,

@@ -40,7 +40,7 @@ struct Tabulated : Op {
 template <class Op, class V>
 inline constexpr bool kSuitsTable =
     std::is_empty_v<Op> && requires(Op op, V x) { op.second(x); } && !requires { Op::is_cheap; } &&
-    !requires { Op::degree; } && !requires(Op op, V x) { op.scaled_first(x); };
+    !kIsMonomial<Op> && !requires(Op op, V x) { op.scaled_first(x); };
 
 template <class V, template <class> class Activation>
 inline constexpr bool kSuitsTable<GatedUnit<V, Activation>, V> = true;
