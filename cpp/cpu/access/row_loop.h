@@ -43,6 +43,9 @@ class RowLoop {
         has_batch_sums_(arrays.has_batch_sums[0] || arrays.has_batch_sums[1]),
         writes_(arrays.out || has_batch_sums_),
         keeps_(kernel.keeps && writes_ && (layout.blocks == 1 || kernel.traits.is_local)),
+        is_large_(should_stream(layout.rows * layout.length, 2 + !!arrays.other, kTypeOf<T>)),
+        fits_cache_(
+            !should_stream(layout.rows * layout.length * 3 / 2, 2 + !!arrays.other, kTypeOf<T>)),
         pitch_(
             round_up(layout.group_rows,
                      layout.group_rows < kStep / 4 && layout.kind == TileKind::rows ? 1 : kStep)),
@@ -240,8 +243,7 @@ class RowLoop {
     tile.columns = layout_.kind != TileKind::rows;
     tile.fields = fields_[origin.slot];
     tile.pitch = pitch_;
-    tile.fits_cache =
-        !should_stream(layout_.rows * layout_.length, 2 + !!arrays_.other, kTypeOf<T>);
+    tile.fits_cache = fits_cache_;
     tile.line_room = layout_.line_room;
     tile.prefetch_distance = tile.line_room   ? tile.rows * tile.length
                              : tile.columns   ? 3 * kStep
@@ -287,7 +289,7 @@ class RowLoop {
       const bool has_whole_lines = (uintptr_t(found) | tile.stride * sizeof(T)) % kCacheLine == 0;
       tile.stream = found && found != tile.x && found != tile.other && !tile.columns &&
                     (has_whole_lines ? !is_short(tile) : tile.length >= kLeastUnalignedStream) &&
-                    !tile.fits_cache;
+                    is_large_;
     }
     return tile;
   }
@@ -371,7 +373,7 @@ class RowLoop {
   const Arrays& arrays_;
   const RowKernel<T>& kernel_;
   const Params& params_;
-  const bool has_batch_sums_, writes_, keeps_;
+  const bool has_batch_sums_, writes_, keeps_, is_large_, fits_cache_;
   const int64_t pitch_, stride_;
   const int parts_;
   /// Too few groups for the threads, which then share the blocks of each.

@@ -61,7 +61,7 @@ struct RowTile {
   /// For what reduce() returns, in an order of its own.
   T* kept;
   T* out;
-  /// Whether the call's whole arrays fit the last-level cache.
+  /// Whether the call's whole arrays fit the last-level cache, with room to spare.
   bool fits_cache;
   /// Write `out` past the caches. The caller fences.
   bool stream;
