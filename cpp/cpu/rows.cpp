@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <span>
 #include <stdexcept>
 
 #include "cpu/access/row_loop.h"
@@ -50,14 +51,7 @@ class RowRun {
       const T value = T(double(count));
       return values_->write(0, 1, &value);
     }
-    if (call_.reduction == Reduction::mean) {
-      // One label may have nearly all the weight.
-      const bool is_weighted = labels_ && call_.weights;
-      const double scale =
-          scale_of_mean(double(is_weighted ? count * 2.0 : count / double(layout_.rows)));
-      for (double& parameter : params_.values) parameter *= scale;
-      divisor_ = double(count * scale);
-    }
+    if (call_.reduction == Reduction::mean) scale_mean(count);
     loop_.run(*this);
     for (int i = 0; i < kBatchSums; ++i) {
       if (call_.batch_sums[i]) add_up_slabs(loop_.slab_sums(i), *call_.batch_sums[i]);
@@ -129,6 +123,17 @@ class RowRun {
             .is_light = kernel.is_light,
             .converts_halves = kernel.least_halves > 0,
             .takes_runs = kernel.overlaps && !kernel.traits.is_value_gradient};
+  }
+
+  void scale_mean(Unbounded total_weight) {
+    const double rows = double(layout_.rows);
+    const MeanScale scale =
+        scale_of_mean(rows, double(total_weight / rows), labels_ && call_.weights);
+    for (double& parameter : params_.values) parameter *= scale.of_parameters;
+    if (call_.weights && scale.of_weights != 1) {
+      for (T& weight : std::span(weights_[0], layout_.length)) weight *= T(scale.of_weights);
+    }
+    divisor_ = double(total_weight * scale.of_weights * scale.of_parameters);
   }
 
   /// Calls visit(its field, where the tile's rows start in the array of moments).

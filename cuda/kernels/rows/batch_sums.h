@@ -46,11 +46,11 @@ __global__ void __launch_bounds__(kSummingThreads, 1)
 #pragma unroll 1
   for (int64_t tile = blockIdx.x; tile * rows.tile_rows < rows.count; tile += gridDim.x) {
     const Team team(rows, tile);
-    const RowInputs<Op> inputs(rows, nullptr, team.row);
+    const RowInputs<Op> inputs(rows, {}, team.row);
     Share share(inputs, lane, 0, team.has_row ? rows.length : 0);
     // So few threads would not keep the memory busy while they compute.
     if (team.row + stride < rows.count) {
-      const RowInputs<Op> next(rows, nullptr, team.row + stride);
+      const RowInputs<Op> next(rows, {}, team.row + stride);
       for_each_pack([&](int, int at) {
         prefetch(Row::address(next.x, at)), prefetch(Row::address(next.other, at));
       });
@@ -97,9 +97,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int64_t end = std::min((slab + 1) * slab_rows, rows.count);
 #pragma unroll 1
   for (int64_t row = slab * slab_rows; row < end; ++row) {
-    const RowInputs<Op> inputs(rows, nullptr, row);
+    const RowInputs<Op> inputs(rows, {}, row);
     if constexpr (Row::width > 1) {
-      const RowInputs<Op> later(rows, nullptr, std::min(row + 4, end - 1));
+      const RowInputs<Op> later(rows, {}, std::min(row + 4, end - 1));
       prefetch(Row::address(later.x, place)), prefetch(Row::address(later.other, place));
     }
     scalar::Element<V> elements[Row::width];

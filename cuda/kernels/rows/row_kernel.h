@@ -35,14 +35,19 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     run_rows(const __grid_constant__ Op given, const __grid_constant__ Rows rows,
              const __grid_constant__ RowExtras extras) {
   Op op = given;
-  if constexpr (Op::traits.has_labels) op.scale_by(extras.divisor.scale());
+  ClassWeights weights;
+  if constexpr (Op::traits.has_labels) {
+    const MeanScale scale = extras.divisor.scale();
+    op.scale_by(scale.of_parameters);
+    weights = {extras.weights, scale.of_weights};
+  }
   const Stage stage = Share::holds ? Stage::all : rows.stage;
   const unsigned tile = Share::holds ? blockIdx.x : rows.by_blocks.quotient(blockIdx.x);
   const int piece = Share::holds ? 0 : blockIdx.x - tile * rows.blocks;
   const RowTeam<typename V::Scalar, (Row::width > 1)> team(rows, tile);
   const int64_t begin = piece * rows.piece_length;
   const int64_t end = team.has_row ? std::min(begin + rows.piece_length, rows.length) : 0;
-  const RowInputs<Op> inputs(rows, extras.weights, team.row);
+  const RowInputs<Op> inputs(rows, weights, team.row);
   Share share(inputs, team.lane, begin, end);
   RowStages<Op, V, decltype(team), Share> stages(op, rows, extras, team, share);
   if (stage == Stage::result) {

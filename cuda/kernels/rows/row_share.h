@@ -13,15 +13,26 @@
 
 namespace nonlin::cuda {
 
+/// Packed, in the compute type, with the factor that a mean gives them.
+struct ClassWeights {
+  const void* data = nullptr;
+  double factor = 1;
+
+  template <class T>
+  NL_DEVICE T of(int64_t label) const {
+    return data ? static_cast<const T*>(data)[label] * T(factor) : T(1);
+  }
+};
+
 /// Where one row starts in each input.
 template <class Op>
 struct RowInputs {
   static constexpr int kAux = Op::traits.has_labels ? 0 : Op::traits.aux_count;
   const Rows& rows;
-  const void* weights;
+  ClassWeights weights;
   const char *x, *other, *aux[kMaxAux];
 
-  NL_DEVICE RowInputs(const Rows& rows_, const void* weights_, int64_t row)
+  NL_DEVICE RowInputs(const Rows& rows_, ClassWeights weights_, int64_t row)
       : rows(rows_), weights(weights_), x(rows.x.starts.at(row)) {
     if constexpr (Op::traits.has_other) other = rows.other.starts.at(row);
 #pragma unroll
@@ -115,10 +126,10 @@ class Batch {
       for (int i = 0; i < Row::width; ++i)
         values[i].r[0] = masks_[pack] & uint64_t{0xff} << 8 * i ? T(1) : T(0);
     } else if constexpr (kTraits.has_labels) {
-      if (!inputs_.weights) return;
+      if (!inputs_.weights.data) return;
 #pragma unroll
       for (int i = 0; i < Row::width; ++i) {
-        values[i] = Vec<T>::of(static_cast<const T*>(inputs_.weights)[at + i]);
+        values[i] = Vec<T>::of(inputs_.weights.template of<T>(at + i));
       }
     } else if (array.starts.data) {
       if constexpr (Row::width == 1) {

@@ -141,8 +141,8 @@ class RowStages {
     if (label_ < 0) return;
     const char* x = rows_.x.starts.at(team_.row) + rows_.x.along.offset(label_);
     totals_.label_x = V::of(load_as<T>(x, rows_.x.starts.dtype));
-    totals_.label_weight =
-        V::of(extras_.weights ? static_cast<const T*>(extras_.weights)[label_] : T(1));
+    const ClassWeights weights{extras_.weights, extras_.divisor.scale().of_weights};
+    totals_.label_weight = V::of(weights.of<T>(label_));
   }
 
   NL_DEVICE void find_max() {

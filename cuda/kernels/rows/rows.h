@@ -13,14 +13,16 @@ struct Divisor {
   bool is_mean = false;
   /// With labels, an earlier kernel has left their weight over that number on the GPU.
   const double* mean_weight = nullptr;
-  /// By class, so that one label may have nearly all the weight.
-  bool is_weighted = false;
+  bool has_class_weights = false;
 
   NL_INLINE double weight() const { return mean_weight ? *mean_weight : 1; }
-  NL_INLINE double scale() const {
-    return is_mean ? scale_of_mean(is_weighted ? 2 * count * weight() : weight()) : 1;
+  NL_INLINE MeanScale scale() const {
+    return is_mean ? scale_of_mean(count, weight(), has_class_weights) : MeanScale{};
   }
-  NL_INLINE double value() const { return weight() * scale() * count; }
+  NL_INLINE double value() const {
+    const MeanScale factors = scale();
+    return weight() * factors.of_weights * factors.of_parameters * count;
+  }
 };
 
 /// What each row has one of, and the weights. An array that is not there has no data.

@@ -152,8 +152,35 @@ def test_a_mean_of_which_one_loss_overflows(dtype):
         many[0] = logits[0]
         mean = nl.cross_entropy(many, labels.astype(int), weight=np.array(weight, dtype))
         np.testing.assert_allclose(mean, huge / 2, 1e-6)
+    fused = nl.linear_cross_entropy(np.eye(4, dtype=dtype), logits.T, [1, 0, 0, 0])
+    np.testing.assert_allclose(fused, huge / 2, 1e-6)
     mean = nl.sigmoid_cross_entropy(logits, np.zeros((4, 2)), weight=4)
     np.testing.assert_allclose(mean, huge / 2, 1e-6)
+
+
+@wide_types
+@on_all_kernels
+@pytest.mark.parametrize("smoothing", [0, 0.25])
+@pytest.mark.parametrize("share_of_range", [0.45, 0.55, 0.8, 1])
+def test_a_mean_of_huge_losses_with_huge_weights(dtype, smoothing, share_of_range):
+    huge = np.finfo(dtype).max
+    logits = np.array([[0, -huge, 0], [huge, -huge, 0], [1, 2, 3], [0, 0, 0]], dtype)
+    labels, ratios = np.array([1, 1, 0, 2]), np.array([1, 0.5, 0.75], dtype)
+    weight = ratios * dtype(long(huge) ** share_of_range)
+
+    shifted = long(logits) - long(logits).max(1, keepdims=True)
+    log_p = shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+    q = ratios * ((1 - smoothing) * np.eye(3)[labels] + smoothing / 3) / ratios[labels].sum()
+    gradient = np.exp(log_p) * q.sum(1, keepdims=True) - q
+
+    options = {"weight": weight, "label_smoothing": smoothing}
+    loss, got = nl.cross_entropy.value_and_grad(logits, labels, **options)
+    np.testing.assert_allclose(loss, -(q * log_p).sum(), 1e-6)
+    np.testing.assert_allclose(got, gradient, 1e-6, 1e-7)
+    fused = nl.linear_cross_entropy(
+        np.eye(4, dtype=dtype), logits.T, labels, class_weight=weight, label_smoothing=smoothing
+    )
+    np.testing.assert_allclose(fused, -(q * log_p).sum(), 1e-6)
 
 
 @wide_types

@@ -323,7 +323,7 @@ def unit_of_weights(device: Device, divisor: Array, count: int) -> Array:
     chain(
         device, unit, (unary("abs"), divisor), (unary("log"), None),
         (unary("affine", 1, -middle), None), (unary("softshrink", middle), None),
-        (unary("brelu", -700, 700), None), (UNLESS_ZERO, divisor, None), (unary("exp"), None),
+        (unary("brelu", -700, 709), None), (UNLESS_ZERO, divisor, None), (unary("exp"), None),
     )  # fmt: skip
     return unit
 

@@ -12,7 +12,7 @@ from nonlin._ops.losses.cross_entropy_ops import Reduction
 from nonlin._ops.losses.output_layer import LAYER, Call, OutputLayer
 from nonlin._ops.losses.row_scores import CrossEntropy
 from nonlin._ops.op import OUT, Blocks, Gradient, Op, Values, given, refuse_gradient
-from nonlin._ops.scratch_math import DIVIDE, fill
+from nonlin._ops.scratch_math import DIVIDE, fill, unary
 from nonlin._ops.signature import Shapes
 
 
@@ -74,14 +74,20 @@ class LinearLoss(OutputLayer):
         if OUT in self.results:
             results[OUT] = device.empty(loss_shape, call.loss_type)
             loss = call.of_rows(results[OUT]) if reduction == "none" else results[OUT]
-        if rank := self.batch_rank:  # Each row is scored alone.
-            divisors = call.divisors(class_weight, rank) if reduction == "mean" else None
+        rank, scale, divisors = self.batch_rank, 1.0, None
+        if reduction == "mean":
+            # As in scale_of_mean(), a row's loss stays in range, even if it has all the weight.
+            scale = 0.5 ** (1 if class_weight is None else 2 + arrays["target"].size.bit_length())
+            unscaled = call.divisors(class_weight, rank) if rank else divisor
+            divisors = device.empty(unscaled.shape, FLOAT64)
+            fill(device, divisors, unary("scale", scale), unscaled)
+        if rank:  # Each row is scored alone.
             dloss = entry_reductions.row_slopes(device, dloss, divisors, call.rows_shape)
             if loss is not None or wide != call.wide:  # The kernel computes in the losses' type.
                 loss = device.empty(call.rows_shape, wide)
         score = call.score(
             CrossEntropy, wide, loss, dloss if self.need else None, call.smoothing,
-            class_weight, divisor if reduction == "mean" and not rank else None,
+            class_weight, None if rank else divisors, scale,
         )  # fmt: skip
         results = call.run([score], results)
         if rank and loss is not None and OUT in results:

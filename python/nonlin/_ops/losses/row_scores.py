@@ -76,6 +76,8 @@ class CrossEntropy(Score):
     smoothing: float = 0.0
     class_weight: Array | None = None
     divisor: Array | None = None
+    #: A factor for each row's loss.
+    scale: float = 1.0
     skips_ignored = True
     sign: ClassVar[int] = 1
 
@@ -94,8 +96,8 @@ class CrossEntropy(Score):
         shares = 1 - self.smoothing, self.smoothing / max(z.shape[1], 1)
         rows.run(
             self.backend, "dense_cross_entropy" if self.smoothing else "label_cross_entropy",
-            [self.sign * share for share in shares], (1,), z, None, dz, values=values,
-            dvalues=slopes, weights=self.class_weight, labels=labels,
+            [self.sign * self.scale * share for share in shares], (1,), z, None, dz,
+            values=values, dvalues=slopes, weights=self.class_weight, labels=labels,
             ignore_index=self.ignore_index,
         )  # fmt: skip
 
