@@ -138,7 +138,6 @@ class ElementwiseLoop {
       void* second =
           stage.second_out && whole ? stage.second_out->find(first, count, as_) : nullptr;
       run.second_out = second ? second : buffers[1].bytes;
-      run.stream &= uintptr_t(second) % kCacheLine == 0;
       for (int i = 0; i < stage.operand_count; ++i) {
         const std::optional<Elements>& input = stage.operands[i];
         run.inputs[i] = !input ? carried : whole ? input->find(first, count, as_) : nullptr;

@@ -102,16 +102,17 @@ void run_pass(const Params& params, const ElementwiseRun& given) {
     const auto load = [&](int operand) NL_LAMBDA {
       return Storage::load(static_cast<const char*>(run.inputs[operand]) + at);
     };
-    const auto store_one = [&](void* out, V values) NL_LAMBDA {
+    const auto store_one = [&](void* out, V values, bool past_caches) NL_LAMBDA {
       if (__builtin_expect(flushes, false)) values = flushed(values, V(least));
-      Storage::store(static_cast<char*>(out) + at, values, streams);
+      Storage::store(static_cast<char*>(out) + at, values, past_caches);
     };
     const auto store = [&](auto result) NL_LAMBDA {
       if constexpr (kPass == Pass::partials) {
-        store_one(run.out, result.first.template as<V>());
-        store_one(run.second_out, result.second.template as<V>());
+        store_one(run.out, result.first.template as<V>(), streams);
+        // Two streams at once have taken AMD's cores two to six times as long.
+        store_one(run.second_out, result.second.template as<V>(), false);
       } else {
-        store_one(run.out, result.template as<V>());
+        store_one(run.out, result.template as<V>(), streams);
       }
     };
     if constexpr (kIsTabulated<Op, V, kPass, Storage>) {

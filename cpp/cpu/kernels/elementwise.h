@@ -18,7 +18,7 @@ struct ElementwiseRun {
   bool stream;
   /// The inputs come from memory, and not from a cache.
   bool prefetch;
-  /// For the partials. It is aligned as `out` is, if that streams.
+  /// For the partials. It is never streamed.
   void* second_out = nullptr;
 };
 
