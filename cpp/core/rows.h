@@ -14,23 +14,6 @@ inline constexpr int kMaxAux = 3, kBatchSums = 2, kMoments = 4;
 /// With `divisor`, nothing is computed but what a mean over these labels would divide by.
 enum class Reduction { none, sum, mean, divisor };
 
-/// A mean's terms and its divisor are both multiplied by these powers of two, so that a row's loss
-/// stays in range where its weight is extreme or its logits are further apart than any number.
-struct MeanScale {
-  /// The class weights take what would make the parameters underflow.
-  double of_parameters = 1, of_weights = 1;
-};
-
-NL_INLINE MeanScale scale_of_mean(double rows, double mean_weight, bool has_class_weights) {
-  // One label may have nearly all the weight.
-  const double largest = has_class_weights ? 2 * rows * mean_weight : mean_weight;
-  const double power =
-      __builtin_bit_cast(double, __builtin_bit_cast(uint64_t, largest) & (uint64_t{0x7ff} << 52));
-  if (power > 0x1p63) return {0x1p-64, std::max(0x1p63 / power, 0x1p-962)};
-  if (power < 0x1p-32) return {std::min(0x1p-32 / power, 0x1p100)};
-  return {power > 1 ? 0.5 / power : 0.5};
-}
-
 /// Runs a struct of ops/rows. Arrays may have any strides, and types that differ.
 struct RowCall {
   /// Its place in ops/rows/list.h.

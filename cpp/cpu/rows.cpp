@@ -7,6 +7,7 @@
 #include <span>
 #include <stdexcept>
 
+#include "core/mean_scale.h"
 #include "cpu/access/row_loop.h"
 #include "cpu/backend.h"
 #include "cpu/runtime/float_mode.h"
@@ -126,9 +127,7 @@ class RowRun {
   }
 
   void scale_mean(Unbounded total_weight) {
-    const double rows = double(layout_.rows);
-    const MeanScale scale =
-        scale_of_mean(rows, double(total_weight / rows), labels_ && call_.weights);
+    const MeanScale scale = scale_of_mean(double(total_weight), labels_ && call_.weights);
     for (double& parameter : params_.values) parameter *= scale.of_parameters;
     if (call_.weights && scale.of_weights != 1) {
       for (T& weight : std::span(weights_[0], layout_.length)) weight *= T(scale.of_weights);

@@ -1,6 +1,7 @@
 // What the host and the kernel of a function over rows have in common.
 #pragma once
 
+#include "core/mean_scale.h"
 #include "core/rows.h"
 #include "cuda/kernels/rows/row_plan.h"
 
@@ -17,7 +18,7 @@ struct Divisor {
 
   NL_INLINE double weight() const { return mean_weight ? *mean_weight : 1; }
   NL_INLINE MeanScale scale() const {
-    return is_mean ? scale_of_mean(count, weight(), has_class_weights) : MeanScale{};
+    return is_mean ? scale_of_mean(count * weight(), has_class_weights) : MeanScale{};
   }
   NL_INLINE double value() const {
     const MeanScale factors = scale();

@@ -160,6 +160,18 @@ def test_a_mean_of_which_one_loss_overflows(dtype):
 
 @wide_types
 @on_all_kernels
+@pytest.mark.parametrize("share_of_range", [0.1, 0.3, 0.9, 1, 1.04])
+def test_a_mean_of_tiny_losses_with_tiny_weights(dtype, share_of_range):
+    tiny = long(np.finfo(dtype).tiny)
+    gap = np.ceil(np.log(tiny)) + 4
+    logits, weight = np.array([[0, gap]], dtype), np.full(2, tiny**share_of_range, dtype)
+    loss, gradient = nl.cross_entropy.value_and_grad(logits, [0], weight=weight)
+    np.testing.assert_allclose(loss, np.exp(gap), 1e-6)
+    np.testing.assert_allclose(gradient, [[-np.exp(gap), np.exp(gap)]], 1e-6)
+
+
+@wide_types
+@on_all_kernels
 @pytest.mark.parametrize("smoothing", [0, 0.25])
 @pytest.mark.parametrize("share_of_range", [0.45, 0.55, 0.8, 1])
 def test_a_mean_of_huge_losses_with_huge_weights(dtype, smoothing, share_of_range):

@@ -396,7 +396,8 @@ class _Call:
         if not isinstance(self._device, Host):
             return 0
         sizes = abs(np.asarray(self._device.copy(self._weight, FLOAT64)))
-        least, most = sizes.min(initial=1, where=sizes != 0), sizes.max(initial=1)
+        least = sizes.min(initial=1, where=sizes != 0)
+        most = sizes.max(initial=1 / _MODERATE_WEIGHT)
         is_moderate = least >= 1 / _MODERATE_WEIGHT and most <= _MODERATE_WEIGHT
         return 0.5 ** (1 + math.ceil(math.log2(most))) if is_moderate else 0
 
