@@ -15,7 +15,7 @@ struct MeanScale {
   double of_parameters = 1, of_weights = 1;
 };
 
-/// With class weights it takes their total to just under 1/2, since one label may have it all.
+/// It takes class weights' total to between 1/4 and 1/2, since one label may have it all.
 NL_INLINE MeanScale scale_of_mean(double total_weight, bool has_class_weights) {
   if (!has_class_weights || total_weight == 0) return {0.5};
   const double power = __builtin_bit_cast(

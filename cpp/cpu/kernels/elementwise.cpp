@@ -109,7 +109,7 @@ void run_pass(const Params& params, const ElementwiseRun& given) {
     const auto store = [&](auto result) NL_LAMBDA {
       if constexpr (kPass == Pass::partials) {
         store_one(run.out, result.first.template as<V>(), streams);
-        // Two streams at once have taken AMD's cores two to six times as long.
+        // Two streams at once have taken an AMD EPYC 1.6 to 5 times as long.
         store_one(run.second_out, result.second.template as<V>(), false);
       } else {
         store_one(run.out, result.template as<V>(), streams);
